@@ -1,0 +1,1 @@
+"""Complex and real matrix products on tensor cores, as PyTorch ops."""

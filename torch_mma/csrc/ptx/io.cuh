@@ -1,0 +1,87 @@
+// Loads, stores and asynchronous copies. T is a scalar or a Vector of 1, 2, 4, 8 or 16 bytes, aligned to its size.
+#pragma once
+
+#include <ptx/grid.cuh>
+
+namespace torch_mma::ptx {
+
+namespace detail {
+// The built-in type that moves `kBytes` in one instruction, whatever they hold.
+template <int kBytes>
+TORCH_MMA_DEVICE auto word() {
+  if constexpr (kBytes == 1) return u8{};
+  if constexpr (kBytes == 2) return u16{};
+  if constexpr (kBytes == 4) return u32{};
+  if constexpr (kBytes == 8) return uint2{};
+  if constexpr (kBytes == 16) return uint4{};
+}
+template <class T>
+using Word = decltype(word<sizeof(T)>());
+}  // namespace detail
+
+// Global or shared memory.
+template <class T>
+TORCH_MMA_DEVICE T load(const T* source) {
+  const detail::Word<T> word = *reinterpret_cast<const detail::Word<T>*>(source);
+  return bit_cast<T>(word);
+}
+template <class T>
+TORCH_MMA_DEVICE void store(T* target, const T& value) {
+  *reinterpret_cast<detail::Word<T>*>(target) = bit_cast<detail::Word<T>>(value);
+}
+
+// Global memory, cached in L2 alone: it leaves L1 to other data, and sees what other blocks have written.
+template <class T>
+TORCH_MMA_DEVICE T load_cache_global(const T* source) {
+  return bit_cast<T>(__ldcg(reinterpret_cast<const detail::Word<T>*>(source)));
+}
+template <class T>
+TORCH_MMA_DEVICE void store_cache_global(T* target, const T& value) {
+  __stcg(reinterpret_cast<detail::Word<T>*>(target), bit_cast<detail::Word<T>>(value));
+}
+
+// Writes the same shared variable in block `rank` of the cluster.
+template <class T, int kArch = kTargetArch>
+TORCH_MMA_DEVICE void store_remote(T* target, u32 rank, const T& value) {
+  static_assert(kArch >= 90, "another block's shared memory needs sm_90");
+  T* remote;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(target), "r"(rank));
+  store(remote, value);
+}
+
+// A hint: the address need not be valid.
+TORCH_MMA_DEVICE void prefetch(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
+
+// Global or shared memory. Each returns the old value.
+TORCH_MMA_DEVICE u32 atomic_or(u32* target, u32 value) { return atomicOr(target, value); }
+TORCH_MMA_DEVICE u32 atomic_add(u32* target, u32 value) { return atomicAdd(target, value); }
+TORCH_MMA_DEVICE u32 atomic_max(u32* target, u32 value) { return atomicMax(target, value); }
+TORCH_MMA_DEVICE void fence_device() { __threadfence(); }
+
+// Global to shared memory. Reads `valid_bytes` and fills the rest of the 4, 8 or 16 with zeros.
+template <int kBytes, int kArch = kTargetArch>
+TORCH_MMA_DEVICE void cp_async(void* target, const void* source, int valid_bytes = kBytes) {
+  static_assert(kArch >= 80, "cp.async needs sm_80");
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source),
+                 "r"(valid_bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(target)), "l"(source),
+                 "n"(kBytes), "r"(valid_bytes)
+                 : "memory");
+  }
+}
+template <int kArch = kTargetArch>
+TORCH_MMA_DEVICE void cp_async_commit() {
+  static_assert(kArch >= 80, "cp.async needs sm_80");
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+// Waits until at most `kPending` of this thread's committed groups are unfinished.
+template <int kPending, int kArch = kTargetArch>
+TORCH_MMA_DEVICE void cp_async_wait() {
+  static_assert(kArch >= 80, "cp.async needs sm_80");
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace torch_mma::ptx

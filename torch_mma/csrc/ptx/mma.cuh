@@ -1,0 +1,84 @@
+// ldmatrix and the mma.sync instructions. Each mma adds A * B to `d`. Below, g = lane / 4 and t = lane % 4.
+#pragma once
+
+#include <ptx/grid.cuh>
+
+namespace torch_mma::ptx {
+
+// Loads 2 or 4 matrices of 8x8 16-bit elements. Lane i points at row i % 8 of matrix i / 8, and receives, in one
+// register a matrix, (row g, columns 2t and 2t + 1), or transposed, (rows 2t and 2t + 1, column g).
+template <bool kTranspose, int kMatrices, int kArch = kTargetArch>
+TORCH_MMA_DEVICE void ldmatrix(u32 (&r)[kMatrices], const void* row) {
+  static_assert(kArch >= 75, "ldmatrix needs sm_75");
+#define TORCH_MMA_LDMATRIX(trans)                                                            \
+  if constexpr (kMatrices == 2) {                                                            \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2" trans ".shared.b16 {%0, %1}, [%2];"         \
+                 : "=r"(r[0]), "=r"(r[1])                                                    \
+                 : "r"(shared_address(row))                                                  \
+                 : "memory");                                                                \
+  } else {                                                                                   \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" trans ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])                            \
+                 : "r"(shared_address(row))                                                  \
+                 : "memory");                                                                \
+  }
+  if constexpr (kTranspose) {
+    TORCH_MMA_LDMATRIX(".trans")
+  } else {
+    TORCH_MMA_LDMATRIX("")
+  }
+#undef TORCH_MMA_LDMATRIX
+}
+
+// In the m16n8 shapes d holds (g, 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1).
+#define TORCH_MMA_M16N8(shape)                                                                     \
+  asm("mma.sync.aligned." shape " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                             \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+
+// a: rows g, g + 8, g, g + 8 at k = 2t, 2t, 2t + 8, 2t + 8 and the next k. b: column g at k = 2t, 2t + 8.
+template <class Element, int kArch = kTargetArch>
+TORCH_MMA_DEVICE void mma_m16n8k16(float* d, const u32* a, const u32* b) {
+  static_assert(kArch >= 80, "mma.m16n8k16 needs sm_80");
+  if constexpr (kSame<Element, Half>) {
+    TORCH_MMA_M16N8("m16n8k16.row.col.f32.f16.f16.f32");
+  } else {
+    TORCH_MMA_M16N8("m16n8k16.row.col.f32.bf16.bf16.f32");
+  }
+}
+
+// a: rows g, g + 8, g, g + 8 at k = t, t, t + 4, t + 4. b: column g at k = t, t + 4. The low 13 bits are ignored.
+template <int kArch = kTargetArch>
+TORCH_MMA_DEVICE void mma_m16n8k8_tf32(float* d, const u32* a, const u32* b) {
+  static_assert(kArch >= 80, "TF32 needs sm_80");
+  TORCH_MMA_M16N8("m16n8k8.row.col.f32.tf32.tf32.f32");
+}
+#undef TORCH_MMA_M16N8
+
+// float16. a: rows g, g + 8 at k = 2t and 2t + 1. b: column g at the same k.
+template <int kArch = kTargetArch>
+TORCH_MMA_DEVICE void mma_m16n8k8(float* d, const u32* a, const u32* b) {
+  static_assert(kArch >= 75, "mma.m16n8k8 needs sm_75");
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(b[0]));
+}
+
+// float16: four independent 8x8x4 products, one for each quad-pair q, which is lanes 4q..4q+3 and 16+4q..16+4q+3.
+// With h = 4 * (lane / 16), a K-major operand holds row or column h + t at k = 0..3; the other kind holds rows or
+// columns h..h+3 at k = t. d[i] is row h + (lane & 1) + (i & 2), column (i & 4) + (lane & 2) + (i & 1).
+template <bool kKMajorA, bool kKMajorB>
+TORCH_MMA_DEVICE void mma_m8n8k4(float* d, const u32* a, const u32* b) {
+#define TORCH_MMA_M8N8K4(layouts)                                                                                  \
+  asm("mma.sync.aligned.m8n8k4." layouts                                                                           \
+      ".f32.f16.f16.f32 {%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9}, {%10, %11}, {%0, %1, %2, %3, %4, %5, %6, %7};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]), "+f"(d[7])             \
+      : "r"(a[0]), "r"(a[1]), "r"(b[0]), "r"(b[1]))
+  if constexpr (kKMajorA && kKMajorB) TORCH_MMA_M8N8K4("row.col");
+  if constexpr (kKMajorA && !kKMajorB) TORCH_MMA_M8N8K4("row.row");
+  if constexpr (!kKMajorA && kKMajorB) TORCH_MMA_M8N8K4("col.col");
+  if constexpr (!kKMajorA && !kKMajorB) TORCH_MMA_M8N8K4("col.row");
+#undef TORCH_MMA_M8N8K4
+}
+
+}  // namespace torch_mma::ptx

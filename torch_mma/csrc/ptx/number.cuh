@@ -1,0 +1,63 @@
+// Conversions and arithmetic that C++ cannot spell. Narrowing rounds to nearest.
+#pragma once
+
+#include <primitives/base.cuh>
+
+namespace torch_mma::ptx {
+
+TORCH_MMA_DEVICE u64 multiply_high(u64 a, u64 b) { return __umul64hi(a, b); }
+
+TORCH_MMA_DEVICE float widen(float x) { return x; }
+TORCH_MMA_DEVICE float widen(BFloat16 x) { return __uint_as_float(u32{x.bits} << 16); }
+TORCH_MMA_DEVICE float widen(Half x) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+}
+
+// T is float, Half or BFloat16.
+template <class T>
+TORCH_MMA_DEVICE T narrow(float x) {
+  T result;
+  if constexpr (kSame<T, float>) {
+    result = x;
+  } else if constexpr (kSame<T, Half>) {
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result.bits) : "f"(x));
+  } else if constexpr (kTargetArch >= 80) {
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(result.bits) : "f"(x));
+  } else {
+    const u32 bits = __float_as_uint(x);
+    result.bits = x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  }
+  return result;
+}
+
+// Two at once: one instruction from sm_80 on.
+template <class T>
+TORCH_MMA_DEVICE Vector<T, 2> narrow(float first, float second) {
+  if constexpr (kSame<T, float> || kTargetArch < 80) {
+    return {narrow<T>(first), narrow<T>(second)};
+  } else {
+    u32 pair;
+    if constexpr (kSame<T, Half>) {
+      asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+    } else {
+      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+    }
+    return bit_cast<Vector<T, 2>>(pair);
+  }
+}
+
+template <int kArch = kTargetArch>
+TORCH_MMA_DEVICE float round_to_tf32(float x) {
+  static_assert(kArch >= 80, "TF32 needs sm_80");
+  u32 bits;
+  if constexpr (kArch >= 90) {
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  } else {
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  }
+  return __uint_as_float(bits);
+}
+
+}  // namespace torch_mma::ptx

@@ -1,0 +1,48 @@
+// The tensor memory accelerator (sm_90). Every map here has three dimensions and the 128-byte swizzle: the 16-byte
+// chunk c of box row r lies at chunk c ^ (r % 8). Loads give zeros outside the tensor, and stores drop what is outside.
+#pragma once
+
+#include <ptx/grid.cuh>
+
+namespace torch_mma::ptx {
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+TORCH_MMA_DEVICE void tma_prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+// Counts the box's bytes on `barrier`.
+TORCH_MMA_DEVICE void tma_load(void* target, const TensorMap& map, u64* barrier, int x, int y, int z) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];" ::
+          "r"(shared_address(target)),
+      "l"(&map), "r"(shared_address(barrier)), "r"(x), "r"(y), "r"(z)
+      : "memory");
+}
+
+// The same, into every block of the cluster whose bit is set in `blocks`.
+TORCH_MMA_DEVICE void tma_multicast(void* target, const TensorMap& map, u64* barrier, int x, int y, int z, u16 blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%3, %4, %5}], [%2], %6;" ::"r"(shared_address(target)),
+      "l"(&map), "r"(shared_address(barrier)), "r"(x), "r"(y), "r"(z), "h"(blocks)
+      : "memory");
+}
+
+// Each store is a group of its own.
+TORCH_MMA_DEVICE void tma_store(const TensorMap& map, const void* source, int x, int y, int z) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1]; cp.async.bulk.commit_group;" ::
+          "l"(&map),
+      "r"(shared_address(source)), "r"(x), "r"(y), "r"(z)
+      : "memory");
+}
+
+// Waits until at most `kPending` of this thread's stores still read shared memory.
+template <int kPending>
+TORCH_MMA_DEVICE void tma_store_wait() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace torch_mma::ptx

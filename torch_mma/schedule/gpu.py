@@ -1,0 +1,55 @@
+"""The figures of a GPU that scheduling depends on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+KIB = 1024
+MIB = 1024 * KIB
+REGISTERS_PER_SM = 65536
+RESERVED_SHARED_BYTES = KIB  # of an SM's shared memory, for each resident block
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    arch: int  # 90 for sm_90
+    sms: int
+    shared_bytes: int  # the most that one block may have
+    threads_per_sm: int
+    l2_bytes: int
+    clock_hz: float
+    memory_bytes_per_second: float
+
+    @staticmethod
+    def named(arch: str) -> Gpu:
+        """A typical chip of an architecture such as "sm_80"."""
+        if not isinstance(arch, str):
+            raise TypeError(f"arch must be a string such as 'sm_80', not {type(arch).__name__}")
+        if (gpu := TYPICAL_GPUS.get(arch.removesuffix("a"))) is None:
+            raise ValueError(f"arch must be one of {', '.join(TYPICAL_GPUS)}, not {arch!r}")
+        return gpu
+
+    @property
+    def has_clusters(self) -> bool:
+        return self.arch >= 90
+
+    def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
+        """How many such blocks one SM holds at once."""
+        by_shared = (self.shared_bytes + RESERVED_SHARED_BYTES) // (shared_bytes + RESERVED_SHARED_BYTES)
+        return min(REGISTERS_PER_SM // (threads * registers), self.threads_per_sm // threads, by_shared, 16)
+
+
+TYPICAL_GPUS = {
+    f"sm_{gpu.arch}": gpu
+    for gpu in (
+        Gpu("V100", 70, 80, 96 * KIB, 2048, 6 * MIB, 1.53e9, 0.9e12),
+        Gpu("T4", 75, 40, 64 * KIB, 1024, 4 * MIB, 1.59e9, 0.32e12),
+        Gpu("A100", 80, 108, 163 * KIB, 2048, 40 * MIB, 1.41e9, 2.04e12),
+        Gpu("RTX 3090", 86, 82, 99 * KIB, 1536, 6 * MIB, 1.7e9, 0.94e12),
+        Gpu("RTX 4090", 89, 128, 99 * KIB, 1536, 72 * MIB, 2.52e9, 1.01e12),
+        Gpu("H100", 90, 132, 227 * KIB, 2048, 50 * MIB, 1.98e9, 3.35e12),
+        Gpu("B200", 100, 148, 227 * KIB, 2048, 126 * MIB, 1.96e9, 7.7e12),
+        Gpu("RTX 5090", 120, 170, 99 * KIB, 1536, 96 * MIB, 2.41e9, 1.79e12),
+    )
+}

@@ -1,0 +1,195 @@
+"""The vocabulary of a schedule: macros, layouts, tiles, and the frozen MmaOptions that holds a choice of each."""
+
+from __future__ import annotations
+
+import enum
+import re
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import torch.fx
+
+
+class GemmTile(NamedTuple):
+    m: int
+    n: int
+    k: int
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}"
+
+
+class MatMulTileOptions(NamedTuple):
+    """A block's share of the product, a warp's (on Hopper, a warpgroup's), and one macro's."""
+
+    cta_tile: GemmTile
+    warp_tile: GemmTile
+    instruction_tile: GemmTile
+
+
+class MacroType(enum.Enum):
+    """A tensor-core instruction, or a fixed group of them: (family, M, N, K)."""
+
+    NO_MMA = ("none", 1, 1, 1)
+    VOLTA_16_16_4 = ("volta", 16, 16, 4)
+    TURING_16_8_16 = ("turing", 16, 8, 16)
+    TURING_16_16_16 = ("turing", 16, 16, 16)
+    AMPERE_16_8_16 = ("ampere", 16, 8, 16)
+    AMPERE_16_16_16 = ("ampere", 16, 16, 16)
+    AMPERE_16_8_8 = ("ampere", 16, 8, 8)
+    HOPPER_64_16_16 = ("hopper", 64, 16, 16)
+    HOPPER_64_32_16 = ("hopper", 64, 32, 16)
+    HOPPER_64_64_16 = ("hopper", 64, 64, 16)
+    HOPPER_64_96_16 = ("hopper", 64, 96, 16)
+    HOPPER_64_128_16 = ("hopper", 64, 128, 16)
+    HOPPER_64_160_16 = ("hopper", 64, 160, 16)
+    HOPPER_64_192_16 = ("hopper", 64, 192, 16)
+    HOPPER_64_208_16 = ("hopper", 64, 208, 16)
+    HOPPER_64_256_16 = ("hopper", 64, 256, 16)
+
+    def __init__(self, family: str, m: int, n: int, k: int) -> None:
+        self.is_volta = family == "volta"
+        self.is_turing = family == "turing"
+        self.is_ampere = family == "ampere"
+        self.is_hopper = family == "hopper"
+        self.instruction_tile = GemmTile(m, n, k)
+        self.shape_name = "NoOp" if family == "none" else f"M{m}N{n}K{k}"
+        self._threads = {"none": 1, "hopper": 128}.get(family, 32)
+        self._first_arch = {"turing": 75, "ampere": 80, "hopper": 90}.get(family, 70)
+        self._is_tf32 = self.is_ampere and k == 8
+        self._has_ldmatrix = self.is_turing or (self.is_ampere and not self._is_tf32)
+
+        # Elements a thread. Volta's quad-pairs each hold their operands again; Hopper's stay in shared memory.
+        copies = {"none": 0, "volta": 2, "hopper": 0}.get(family, 1)
+        self.a_registers = copies * m * k // 32
+        self.b_registers = copies * n * k // 32
+        self.output_registers = 0 if family == "none" else m * n // self._threads
+
+
+class MmaInputLayout(enum.Enum):
+    """Last index contiguous: TT is A[M,K] B[K,N]; TN is A[M,K] B[N,K]; NT is A[K,M] B[K,N]; NN is A[K,M] B[N,K]."""
+
+    TT = "TT"
+    TN = "TN"
+    NT = "NT"
+    NN = "NN"
+
+
+class Operand(enum.Enum):
+    ACCUMULATOR = "ACCUMULATOR"
+    A = "A"
+    B = "B"
+
+
+class LoadStoreOpType(enum.Enum):
+    LD_MATRIX = "LD_MATRIX"
+    LD_MATRIX_TRANSPOSE = "LD_MATRIX_TRANSPOSE"
+
+
+def is_transposed(layout: MmaInputLayout | None, operand: Operand) -> bool:
+    if layout is None or operand is Operand.ACCUMULATOR:
+        raise ValueError(f"this question needs a layout and an operand A or B, but they are {layout} and {operand}")
+    return layout.value[operand is Operand.B] == "T"
+
+
+def is_k_major(layout: MmaInputLayout | None, operand: Operand) -> bool:
+    """Whether K is the operand's contiguous index, as the instructions want it."""
+    return is_transposed(layout, operand) == (operand is Operand.A)
+
+
+def layout_of(a_k_major: bool, b_k_major: bool) -> MmaInputLayout:
+    return MmaInputLayout("NT"[a_k_major] + "TN"[b_k_major])
+
+
+def ld_matrix(macro: MacroType, layout: MmaInputLayout | None, operand: Operand) -> LoadStoreOpType:
+    if not macro._has_ldmatrix:
+        raise ValueError(f"{macro.name} does not load its operands with ldmatrix")
+    return LoadStoreOpType.LD_MATRIX if is_k_major(layout, operand) else LoadStoreOpType.LD_MATRIX_TRANSPOSE
+
+
+_TILE = r"[0-9]{1,9}x[0-9]{1,9}x[0-9]{1,9}"
+_FIELDS = {
+    "layout": "|".join(layout.value for layout in MmaInputLayout),
+    "operand": "|".join(operand.value for operand in Operand),
+    "cta": _TILE,
+    "warp": _TILE,
+    "stages": "[0-9]{1,9}",
+    "cluster": "[0-9]{1,9}x[0-9]{1,9}",
+    "split_k": "[0-9]{1,9}",
+}
+
+
+@dataclass(frozen=True)
+class MmaOptions:
+    """One schedule. Make it with MmaBuilder or `parse`, or take it from a Plan."""
+
+    macro: MacroType
+    tiles: MatMulTileOptions
+    operand_layout: MmaInputLayout | None = None  # None: the operands' strides decide
+    operand: Operand = Operand.ACCUMULATOR
+    stages: int | None = None  # None: as many as suit the dtype and the GPU
+    cluster: tuple[int, int] = (1, 1)  # blocks along M and N that share their loads
+    split_k: int = 1
+    _node: torch.fx.Node | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def is_operand_transposed(self) -> bool:
+        return is_transposed(self.operand_layout, self.operand)
+
+    @property
+    def accumulator_stride(self) -> int:
+        return self.tiles.warp_tile.n // self.tiles.instruction_tile.n * (self.macro.output_registers // 2)
+
+    def mma_op(self) -> torch.fx.Node:
+        """The node given to `MmaBuilder.accumulator`."""
+        if self._node is None:
+            raise ValueError("these options have no node: record one with MmaBuilder.accumulator")
+        return self._node
+
+    def __str__(self) -> str:
+        """Exported graphs store this text, so fields may be added but never changed. Defaults are left out."""
+        fields = {
+            "layout": self.operand_layout and self.operand_layout.value,
+            "operand": self.operand is not Operand.ACCUMULATOR and self.operand.value,
+            "cta": self.tiles.cta_tile,
+            "warp": self.tiles.warp_tile,
+            "stages": self.stages,
+            "cluster": self.cluster != (1, 1) and f"{self.cluster[0]}x{self.cluster[1]}",
+            "split_k": self.split_k != 1 and self.split_k,
+        }
+        return " ".join([self.macro.name, *(f"{name}={value}" for name, value in fields.items() if value)])
+
+    @staticmethod
+    def parse(text: str) -> MmaOptions:
+        """The inverse of `str`. It checks the rules that `MmaBuilder.build` does."""
+        from .rules import check_options
+
+        if not isinstance(text, str):
+            raise TypeError(f"text must be a string, not {type(text).__name__}")
+        name, *items = text.split() or [""]
+        if name not in MacroType.__members__:
+            raise ValueError(f"options {text!r} must start with a MacroType's name, not {name!r}")
+        fields: dict[str, str] = {}
+        for item in items:
+            key, _, value = item.partition("=")
+            if key not in _FIELDS or key in fields or not re.fullmatch(_FIELDS[key], value):
+                raise ValueError(f"options {text!r} have an unknown, repeated or malformed field: {item!r}")
+            fields[key] = value
+        if missing := {"cta", "warp"} - fields.keys():
+            raise ValueError(f"options {text!r} lack {' and '.join(sorted(missing))}")
+
+        macro = MacroType[name]
+        cta, warp = (GemmTile(*map(int, fields[key].split("x"))) for key in ("cta", "warp"))
+        cluster_m, cluster_n = map(int, fields.get("cluster", "1x1").split("x"))
+        options = MmaOptions(
+            macro,
+            MatMulTileOptions(cta, warp, macro.instruction_tile),
+            MmaInputLayout(fields["layout"]) if "layout" in fields else None,
+            Operand(fields.get("operand", "ACCUMULATOR")),
+            int(fields["stages"]) if "stages" in fields else None,
+            (cluster_m, cluster_n),
+            int(fields.get("split_k", 1)),
+        )
+        check_options(options)
+        return options

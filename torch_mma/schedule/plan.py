@@ -1,0 +1,54 @@
+"""A Plan: all that one call will do."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from .launch import Launch
+
+if TYPE_CHECKING:
+    from .options import MmaOptions
+
+
+class Output(NamedTuple):
+    dtype: torch.dtype
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @staticmethod
+    def dense(dtype: torch.dtype, sizes: tuple[int, ...], order: tuple[int, ...] | None = None) -> Output:
+        """`order` lists the dimensions from outermost to innermost in memory; by default they are contiguous."""
+        strides, stride = [0] * len(sizes), 1
+        for dim in reversed(order or range(len(sizes))):
+            strides[dim] = stride
+            stride *= max(sizes[dim], 1)
+        return Output(dtype, sizes, tuple(strides))
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """What `explain` returns and the launcher replays. `backend`, `options` and `workspace_bytes` are public."""
+
+    reason: str
+    options: MmaOptions | None = None
+    workspace_bytes: int = 0
+    _output: Output | None = None  # None: torch computes the call
+    _launches: tuple[Launch, ...] = ()
+    _details: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def backend(self) -> str:
+        """ "cuda" when this package's kernels run, "torch" when torch's do."""
+        return "torch" if self._output is None else "cuda"
+
+    def __repr__(self) -> str:
+        rows = [("backend", self.backend), *self._details]
+        rows += [
+            ("launch", f"{x.kernel.name}: {x.blocks} blocks of {x.kernel.threads} threads, {x.shared_bytes} B shared")
+            for x in self._launches
+        ]
+        rows += [("workspace", f"{self.workspace_bytes:,} bytes"), ("reason", self.reason)]
+        return "\n".join(f"{name:<10} {value}" for name, value in rows)
