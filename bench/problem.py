@@ -1,0 +1,157 @@
+"""The products that are timed: their operands, their cost, and how a result is checked."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+
+import torch_mma
+from torch_mma import _warm
+from torch_mma._timing import Call
+from torch_mma.schedule.gpu import Gpu
+from torch_mma.schedule.launch import Kernel, View
+from torch_mma.schedule.options import MmaOptions
+from torch_mma.schedule.product import ProductCall, plan_product
+
+from .case import relative_error
+
+Operands = tuple[torch.Tensor, torch.Tensor]
+SAMPLED_BATCHES, SAMPLED_ROWS = 32, 256
+FLOAT32_ERROR = 4e-7
+ROUNDING_ERRORS = {torch.float16: 2.1e-4, torch.bfloat16: 1.7e-3}  # of Gaussian numbers
+PRECISION_ERRORS = {"high": 2.9e-4, "medium": 2.4e-3}
+
+
+@dataclass(frozen=True)
+class Product:
+    kind: str  # one of _warm.KINDS
+    m: int
+    n: int
+    k: int
+    batch: int = 1
+    layout: str = "TT"
+    precision: str = "highest"
+    gauss: bool = False
+    options: MmaOptions | None = None
+
+    def __str__(self) -> str:
+        sizes = f"{self.m}^3" if self.m == self.n == self.k else f"{self.m}x{self.n}x{self.k}"
+        words = [self.kind, f"{self.batch}*{sizes}" if self.batch != 1 else sizes, self.layout]
+        words += [self.precision] * (self.precision != "highest") + ["gauss"] * self.gauss
+        return " ".join(words + ([self.options.macro.name] if self.options else []))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _warm.KINDS[self.kind][0]
+
+    @property
+    def planar(self) -> bool:
+        return _warm.KINDS[self.kind][1]
+
+    @property
+    def flops(self) -> int:
+        return (8 if self.planar or self.dtype.is_complex else 2) * self.batch * self.m * self.n * self.k
+
+    @property
+    def input_bytes(self) -> int:
+        return self.dtype.itemsize * (1 + self.planar) * self.batch * (self.m + self.n) * self.k
+
+    @property
+    def output_bytes(self) -> int:
+        return self.dtype.itemsize * (1 + self.planar) * self.batch * self.m * self.n
+
+    def operands(self, device: torch.device | str) -> Operands:
+        return _warm.operands(self.kind, (self.batch, self.m, self.n, self.k), self.layout, device)
+
+    def ours(self, a: torch.Tensor, b: torch.Tensor) -> Call:
+        function = torch_mma.planar_matmul if self.planar else torch_mma.matmul
+        return functools.partial(function, a, b, precision=self.precision, gauss=self.gauss, options=self.options)
+
+    def forced(self, options: MmaOptions) -> Product:
+        return replace(self, options=options)
+
+    def call(self) -> ProductCall:
+        a, b = (
+            tuple(View.of(2 * side + i, part) for i, part in enumerate(x if self.planar else [x]))
+            for side, x in enumerate(self.operands("meta"))
+        )
+        return ProductCall(a, b, self.dtype, self.precision, self.gauss, self.options)
+
+    def kernels(self, gpu: Gpu) -> list[Kernel]:
+        return [launch.kernel for launch in plan_product(self.call(), gpu)._launches]
+
+    def checker(self, a: torch.Tensor, b: torch.Tensor) -> Callable[[torch.Tensor], float]:
+        """A function from a result, planar or not, to its error on a sample of batches and rows."""
+        batches, rows = _sample(self.batch, SAMPLED_BATCHES, a.device), _sample(self.m, SAMPLED_ROWS, a.device)
+
+        def widened(x: torch.Tensor, sample_rows: bool = True) -> torch.Tensor:
+            stacked = x.dim() > 2 + (self.batch != 1)
+            parts = list(x) if stacked else [x.real, x.imag] if x.is_complex() else [x]
+            parts = [part[batches] if self.batch != 1 else part for part in parts]
+            parts = [(part[..., rows, :] if sample_rows else part).double() for part in parts]
+            return torch.complex(*parts) if len(parts) == 2 else parts[0]
+
+        exact = widened(a) @ widened(b, sample_rows=False)
+        return lambda result: relative_error(widened(result), exact)
+
+    def allowed_error(self, torch_error: float) -> float:
+        """The promise of docs/accuracy.md, with slack for a result so small that its error is mostly luck."""
+        if (rounding := ROUNDING_ERRORS.get(self.dtype.to_real())) is not None:
+            promise = 1.2 * rounding + FLOAT32_ERROR + 2e-8 * self.k
+        elif self.precision in PRECISION_ERRORS:
+            promise = 1.2 * PRECISION_ERRORS[self.precision]
+        else:
+            promise = max(torch_error, FLOAT32_ERROR)
+        return promise * (2.5 if self.gauss else 1) * (10 if self.batch * self.m * self.n < 1024 else 1)
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A complex64 einsum of two contiguous operands."""
+
+    equation: str
+    sizes: dict[str, int]
+
+    def __str__(self) -> str:
+        return f"complex64 einsum {self.equation}"
+
+    def _shapes(self) -> list[list[int]]:
+        return [[self.sizes[index] for index in term] for term in self.equation.replace("->", ",").split(",")]
+
+    @property
+    def flops(self) -> int:
+        return 8 * math.prod(self.sizes.values())
+
+    @property
+    def input_bytes(self) -> int:
+        return 8 * sum(map(math.prod, self._shapes()[:2]))
+
+    @property
+    def output_bytes(self) -> int:
+        return 8 * math.prod(self._shapes()[2])
+
+    def operands(self, device: torch.device | str) -> Operands:
+        a, b = (torch.randn(shape, dtype=torch.complex64, device=device) for shape in self._shapes()[:2])
+        return a, b
+
+    def ours(self, a: torch.Tensor, b: torch.Tensor) -> Call:
+        return functools.partial(torch_mma.einsum, self.equation, a, b, precision="highest")
+
+    def kernels(self, gpu: Gpu) -> list[Kernel]:
+        return []  # the lowering is einsum's own, so these compile at the first call
+
+    def checker(self, a: torch.Tensor, b: torch.Tensor) -> Callable[[torch.Tensor], float]:
+        return functools.partial(relative_error, exact=torch.einsum(self.equation, a.cdouble(), b.cdouble()))
+
+    def allowed_error(self, torch_error: float) -> float:
+        return max(torch_error, FLOAT32_ERROR)
+
+
+def _sample(size: int, count: int, device: torch.device) -> torch.Tensor:
+    """Indices spread evenly from the first to the last."""
+    count = min(size, count)
+    return torch.arange(count, device=device) * (size - 1) // max(count - 1, 1)

@@ -1,0 +1,82 @@
+"""Seeded random problems: our speed beside torch's, and the cost model's choice beside its runners-up."""
+
+import contextlib
+import functools
+import math
+import random
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+
+from torch_mma import _timing
+from torch_mma._warm import LAYOUTS
+from torch_mma.runtime.device import query_gpu
+from torch_mma.schedule import product as scheduler
+from torch_mma.schedule.gpu import Gpu
+from torch_mma.schedule.launch import Kernel
+
+from . import peers
+from .case import OURS, Case, Row, Target, describe
+from .contest import Contest
+from .problem import Product
+
+KINDS = ("float16", "bfloat16", "float32", "complex64", "planar-float16")
+LARGEST_SIZE = 8192
+MOST_BYTES, MOST_FLOPS = 2**30, 2**39  # a batch is cut down to these
+MOST_CALLS = 16
+
+
+def cases(candidates: int = 8) -> Iterator[Case]:
+    """100 seeded problems with log-uniform sizes, against torch and against the best of the candidate schedules."""
+    for index, product in enumerate(problems()):
+        run, kernels = (functools.partial(function, product, candidates) for function in (_run, _kernels))
+        yield Case(f"#{index:02} {product}", run, kernels)
+
+
+def problems(count: int = 100, seed: int = 0) -> Iterator[Product]:
+    generator = random.Random(seed)
+    for _ in range(count):
+        m, n, k, batch = (round(math.exp(generator.uniform(0, math.log(LARGEST_SIZE)))) for _ in range(4))
+        one = Product(generator.choice(KINDS), m, n, k, layout=generator.choice(LAYOUTS))
+        batch = min(batch, MOST_BYTES // (one.input_bytes + one.output_bytes), MOST_FLOPS // one.flops)
+        yield replace(one, batch=max(batch, 1)) if generator.random() < 0.5 else one
+
+
+def _kernels(product: Product, count: int, gpu: Gpu) -> Iterator[Kernel]:
+    yield from product.kernels(gpu)
+    for _, options in scheduler.candidates(product.call(), gpu)[:count]:
+        with contextlib.suppress(ValueError):  # _run reports it
+            yield from product.forced(options).kernels(gpu)
+
+
+def _run(product: Product, count: int, device: torch.device) -> Row:
+    gpu = query_gpu(device.index)
+    contest = Contest(product, device, most_inputs=MOST_CALLS)
+    contest.enter(OURS, product.ours)
+    contest.enter_peer("torch", peers.four_addmm if product.planar else peers.matmul)
+    rivals = list(contest.contenders)
+
+    records: list[dict[str, Any]] = []
+    for estimate, options in scheduler.candidates(product.call(), gpu)[:count]:
+        records.append(record := {"options": (name := str(options)), "estimate": estimate})
+        try:
+            contest.enter(name, product.forced(options).ours)
+            record |= {"error": contest.errors[name], "wrong": contest.is_wrong(name)}
+            if record["wrong"]:
+                contest.notes.append(f"{name} is wrong: error {record['error']:.1e}")
+        except (ValueError, RuntimeError) as error:
+            contest.notes.append(f"{name} failed, {describe(error)}")
+
+    seconds = _timing.race(contest.contenders, burst=5e-4, repeats=3, most_calls=MOST_CALLS)
+    for record in records:
+        record["seconds"] = seconds.get(record["options"])
+    bars = [Target("regret", 1.1, at_most=True)] + [Target("ratio", 0.9)] * (product.dtype.to_real() == torch.float32)
+    row = contest.row({name: seconds[name] for name in rivals}, bars)
+    right = [record["seconds"] for record in records if record["seconds"] and not record["wrong"]]
+    row.figures["regret"] = seconds[OURS] / min([seconds[OURS], *right])
+    row.wrong |= any(record.get("wrong") for record in records)
+    chosen = scheduler.plan_product(product.call(), gpu).options
+    row.details = {"problem": asdict(product), "chosen": str(chosen), "candidates": records}
+    return row
