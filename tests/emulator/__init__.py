@@ -1,0 +1,69 @@
+"""Runs the package's kernels on the CPU, through the real planner and launcher. It needs g++ on x86-64 Linux.
+
+ptx/ has a host version of each header in csrc/ptx/, and runtime/ does their work. Threads are fibers, and clusters run
+one after another. Asynchronous work is done only when it is waited for, and fresh memory holds NaN. A deadlock or a bad
+access raises a RuntimeError that names the block, the thread and the source lines.
+
+Fences, register limits, bank conflicts and blocks that wait for other clusters are not modelled.
+"""
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+from unittest import mock
+
+from torch_mma.runtime import compiler, device, launcher
+from torch_mma.schedule.gpu import Gpu
+from torch_mma.schedule.launch import round_up
+
+from . import build
+
+SMS = 4  # so few that persistent kernels loop at small sizes
+_DRIVER_FUNCTIONS = ("push_context", "pop_context", "launch", "encode_tensor_map", "error_string", "current_stream")
+
+
+class EmulatedDevice(device.Device):
+    def __init__(self, gpu):
+        super().__init__(gpu, gpu.shared_bytes, [build.runtime()[f"emulator_{name}"] for name in _DRIVER_FUNCTIONS])
+
+    def build(self, kernel):
+        return build.kernel(kernel, self.gpu.arch)
+
+    def load(self, kernel, binary):
+        return ctypes.addressof(ctypes.c_char.in_dll(ctypes.CDLL(str(binary)), compiler.entry_point(kernel)))
+
+    def check_parameters(self, kernel, words):
+        size, alignment = (ctypes.c_uint32 * 2).from_address(self.handles([kernel])[0])
+        if round_up(8 * words, alignment) != size:
+            raise RuntimeError(f"the plan gives {kernel.name} {8 * words} bytes, but its Params has {size}")
+
+
+@functools.cache
+def _device(arch):
+    return EmulatedDevice(dataclasses.replace(Gpu.named(f"sm_{arch}"), sms=SMS))
+
+
+@contextlib.contextmanager
+def emulated(arch):
+    """Within it, the ops treat CPU tensors as if on a GPU of `arch` (90 for sm_90), whose figures it yields.
+
+    Kernels may touch only tensors that torch allocated after `build.allocator()`, which entering calls.
+    """
+    target, device_of, encode = _device(arch), device.device_of, launcher._encode
+
+    def checked_encode(launch):
+        parameters, patches = encode(launch)
+        target.check_parameters(launch.kernel, len(parameters))
+        return parameters, patches
+
+    fills_tensors = ctypes.c_bool.in_dll(build.allocator(), "emulator_fills_tensors")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(
+            mock.patch.object(device, "device_of", lambda x: target if x.type == "cpu" else device_of(x))
+        )
+        stack.enter_context(mock.patch.object(launcher, "_encode", checked_encode))
+        stack.callback(launcher.detach, launcher.attach("CPU"))
+        stack.callback(setattr, fills_tensors, "value", fills_tensors.value)
+        fills_tensors.value = True
+        yield target.gpu

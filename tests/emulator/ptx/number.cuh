@@ -1,0 +1,45 @@
+// Host version of csrc/ptx/number.cuh, over runtime/number.cpp.
+#pragma once
+
+#include <primitives/base.cuh>
+
+namespace torch_mma::emulator {
+
+float widen(Half x);
+float widen(BFloat16 x);
+Half to_half(float x);
+// Rounds to nearest, leaving the low `bits` bits zero. Ties go to even, or else away from zero.
+u32 round_off(float x, int bits, bool to_even);
+
+}  // namespace torch_mma::emulator
+
+namespace torch_mma::ptx {
+
+inline u64 multiply_high(u64 a, u64 b) { return static_cast<unsigned __int128>(a) * b >> 64; }
+
+using emulator::widen;
+inline float widen(float x) { return x; }
+
+template <class T>
+T narrow(float x) {
+  if constexpr (kSame<T, float>) {
+    return x;
+  } else if constexpr (kSame<T, Half>) {
+    return emulator::to_half(x);
+  } else {
+    return BFloat16{u16(emulator::round_off(x, 16, true) >> 16)};
+  }
+}
+
+template <class T>
+Vector<T, 2> narrow(float first, float second) {
+  return {narrow<T>(first), narrow<T>(second)};
+}
+
+template <int kArch = kTargetArch>
+float round_to_tf32(float x) {
+  static_assert(kArch >= 80, "TF32 needs sm_80");
+  return bit_cast<float>(emulator::round_off(x, 13, kArch >= 90));
+}
+
+}  // namespace torch_mma::ptx

@@ -1,0 +1,50 @@
+// Host version of csrc/ptx/wgmma.cuh, over runtime/mma.cpp.
+#pragma once
+
+#include <ptx/grid.cuh>
+
+namespace torch_mma::emulator {
+
+struct Wgmma {
+  float* d;
+  u64 a, b;
+  int n, sign;
+  bool is_half, k_major_a, k_major_b, accumulate;
+};
+
+void wgmma(const Wgmma& product);
+void wgmma_commit();
+void wgmma_wait(u32 pending);
+
+}  // namespace torch_mma::emulator
+
+namespace torch_mma::ptx {
+
+inline void wgmma_fence() {}
+using emulator::wgmma_commit;
+template <int kPending>
+void wgmma_wait() {
+  emulator::wgmma_wait(kPending);
+}
+
+template <int kCount>
+void pin(float (&)[kCount]) {}
+
+template <int kRegisters>
+void release_registers() {
+  static_assert(kRegisters % 8 == 0 && kRegisters >= 24 && kRegisters <= 256, "setmaxnreg takes 24, 32, ... 256");
+}
+template <int kRegisters>
+void claim_registers() {
+  release_registers<kRegisters>();
+}
+
+template <class Element, int kSign, bool kKMajorA, bool kKMajorB, int kCount>
+void wgmma(float (&d)[kCount], u64 a, u64 b, bool accumulate) {
+  static_assert(kCount % 8 == 0 && kCount <= 128, "N is a multiple of 16, up to 256");
+  static_assert(kSame<Element, Half> || kSame<Element, BFloat16>, "wgmma takes 16-bit floats");
+  static_assert(kSign == 1 || kSign == -1, "wgmma scales by 1 or -1");
+  emulator::wgmma({d, a, b, 2 * kCount, kSign, kSame<Element, Half>, kKMajorA, kKMajorB, accumulate});
+}
+
+}  // namespace torch_mma::ptx

@@ -1,0 +1,219 @@
+// The tensor cores: ldmatrix, mma.sync and wgmma. Below, g = lane / 4 and t = lane % 4.
+#include "machine.h"
+
+#define EMULATOR_VECTORIZED __attribute__((target_clones("arch=x86-64-v3", "default"), flatten))
+
+namespace torch_mma::emulator {
+namespace {
+
+// One instruction sums its products and the accumulator all but exactly, then rounds toward zero.
+float truncate(double sum) { return bit_cast<double>(bit_cast<u64>(sum) >> 29 << 29); }
+
+template <class Operands>
+Operands* const* whole_warp(void* const* operands) {
+  if (self->warp->live != kFullWarpMask) fail("a tensor-core instruction in a warp that lacks lanes");
+  return reinterpret_cast<Operands* const*>(operands);
+}
+
+EMULATOR_VECTORIZED void decode(const void* __restrict source, Format format, int count, double* __restrict values) {
+  const auto words = static_cast<const u32*>(source);
+  const auto halves = static_cast<const u16*>(source);
+  if (format == Format::kTf32) {
+    for (int i = 0; i < count; i++) values[i] = bit_cast<float>(words[i] >> 13 << 13);
+  } else if (format == Format::kHalf) {
+    for (int i = 0; i < count; i++) values[i] = widen(Half{halves[i]});
+  } else {
+    for (int i = 0; i < count; i++) values[i] = widen(BFloat16{halves[i]});
+  }
+}
+
+// Adds a[16][depth] times b[depth][n] to the warp's accumulators, which every shape but Volta's lays out alike.
+EMULATOR_VECTORIZED void multiply(const double* a, const double* b, int depth, int n, float* const* d) {
+  using Four = double __attribute__((vector_size(32), aligned(8)));
+  for (int column = 0; column < n; column += 8) {
+    for (int g = 0; g < 8; g++) {
+      Four sums[2][2] = {};
+      for (int k = 0; k < depth; k++) {
+        const auto row = reinterpret_cast<const Four*>(b + k * n + column);
+        const double upper = a[g * depth + k], lower = a[(g + 8) * depth + k];
+        sums[0][0] += upper * row[0], sums[0][1] += upper * row[1];
+        sums[1][0] += lower * row[0], sums[1][1] += lower * row[1];
+      }
+#pragma GCC unroll 4
+      for (int t = 0; t < 4; t++) {
+        float* own = d[4 * g + t] + column / 2;
+        for (int i = 0; i < 4; i++) own[i] = truncate(sums[i / 2][t / 2][t % 2 * 2 + i % 2] + own[i]);
+      }
+    }
+  }
+}
+
+struct Fragments {
+  float* d;
+  const u32 *a, *b;
+  Format format;
+  int b_registers;
+  bool k_major_a, k_major_b;
+};
+
+// A register holds 32 bits of K. A's go down by 8 rows, then along K by 4 registers' worth; B's go along K.
+void multiply_m16n8(void* const* operands) {
+  const auto lanes = whole_warp<Fragments>(operands);
+  const int words = 4 * lanes[0]->b_registers, depth = lanes[0]->format == Format::kTf32 ? words : 2 * words;
+  u32 rows[(16 + 8) * 8];  // of A, then of B transposed
+  float* d[kWarpSize];
+  for (int lane = 0; lane < kWarpSize; lane++) {
+    const Fragments& own = *lanes[lane];
+    for (int r = 0; r < words / 4; r++) {
+      u32* word = rows + lane / 4 * words + 4 * r + lane % 4;
+      word[0] = own.a[2 * r], word[8 * words] = own.a[2 * r + 1], word[16 * words] = own.b[r];
+    }
+    d[lane] = own.d;
+  }
+  double values[(16 + 8) * 16], b[16 * 8];
+  decode(rows, lanes[0]->format, (16 + 8) * depth, values);
+  for (int k = 0; k < depth; k++) {
+    for (int n = 0; n < 8; n++) b[k * 8 + n] = values[(16 + n) * depth + k];
+  }
+  multiply(values, b, depth, 8, d);
+}
+
+void multiply_m8n8k4(void* const* operands) {
+  const auto lanes = whole_warp<Fragments>(operands);
+  u32 words[kWarpSize][4];
+  for (int lane = 0; lane < kWarpSize; lane++) {
+    memcpy(words[lane], lanes[lane]->a, 8);
+    memcpy(words[lane] + 2, lanes[lane]->b, 8);
+  }
+  double values[kWarpSize][2][4], matrices[4][2][8][4];  // by quad-pair, operand, row or column, and k
+  decode(words, Format::kHalf, kWarpSize * 8, &values[0][0][0]);
+  for (int lane = 0; lane < kWarpSize; lane++) {
+    const int h = lane / 16 * 4, t = lane % 4;
+    for (int operand = 0; operand < 2; operand++) {
+      auto& matrix = matrices[lane / 4 % 4][operand];
+      const bool k_major = operand ? lanes[0]->k_major_b : lanes[0]->k_major_a;
+      for (int i = 0; i < 4; i++) (k_major ? matrix[h + t][i] : matrix[h + i][t]) = values[lane][operand][i];
+    }
+  }
+  for (int lane = 0; lane < kWarpSize; lane++) {
+    for (int i = 0; i < 8; i++) {
+      const double* a = matrices[lane / 4 % 4][0][lane / 16 * 4 + (lane & 1) + (i & 2)];
+      const double* b = matrices[lane / 4 % 4][1][(i & 4) + (lane & 2) + (i & 1)];
+      lanes[lane]->d[i] = truncate(a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3] + lanes[lane]->d[i]);
+    }
+  }
+}
+
+// A wgmma operand in shared memory.
+struct Matrix {
+  u32 start, leading_bytes, stride_bytes;
+  bool k_major;
+
+  Matrix(u64 descriptor, bool k_major)
+      : start((descriptor & 0x3FFF) * 16 - kSharedBase),
+        leading_bytes((descriptor >> 16 & 0x3FFF) * 16),
+        stride_bytes((descriptor >> 32 & 0x3FFF) * 16),
+        k_major(k_major) {
+    if ((descriptor & ~0x3FFF3FFF3FFFull) != 1ull << 62) {
+      fail("the wgmma descriptor %#llx must have the 128-byte swizzle, no base offset and no stray bits", descriptor);
+    }
+  }
+
+  // The 16 bytes from row or column `mn` at `k`, along whichever is contiguous.
+  const u16* chunk(u32 mn, u32 k) const {
+    const u32 offset = k_major ? mn / 8 * stride_bytes + mn % 8 * 128 + k * 2
+                               : mn / 64 * leading_bytes + k / 8 * stride_bytes + k % 8 * 128 + mn % 64 * 2;
+    const char* address = shared_memory() + swizzle(start + offset);
+    shared_offset(address, 16, 16);
+    return reinterpret_cast<const u16*>(address);
+  }
+
+  void read(u32 first, u32 count, u32 mn_step, u32 k_step, u16* elements) const {
+    const u32 step = k_major ? k_step : mn_step;
+    for (u32 mn = 0; mn < count; mn += k_major ? 1 : 8) {
+      for (u32 k = 0; k < 16; k += k_major ? 8 : 1) {
+        const u16* source = chunk(first + mn, k);
+        for (u32 i = 0; i < 8; i++) elements[mn * mn_step + k * k_step + i * step] = source[i];
+      }
+    }
+  }
+};
+
+void multiply_m64(const Wgmma& product, float* const* d) {
+  static u16 elements[16 * (16 + 256)];  // this warp's rows of A, then B
+  static double values[16 * (16 + 256)];
+  Matrix(product.a, product.k_major_a).read(self->index / kWarpSize % 4 * 16, 16, 16, 1, elements);
+  Matrix(product.b, product.k_major_b).read(0, product.n, 1, product.n, elements + 16 * 16);
+  decode(elements, product.is_half ? Format::kHalf : Format::kBFloat16, 16 * (16 + product.n), values);
+  for (int i = 0; i < 16 * 16; i++) values[i] *= product.sign;
+  for (int lane = 0; lane < kWarpSize && !product.accumulate; lane++) memset(d[lane], 0, product.n / 2 * sizeof(float));
+  multiply(values, values + 16 * 16, 16, product.n, d);
+}
+
+}  // namespace
+
+void ldmatrix(u32* r, const void* row, int matrices, bool transpose) {
+  struct Load {
+    u32* r;
+    const u16* row;
+    int matrices;
+    bool transpose;
+  } own{r, static_cast<const u16*>(row), matrices, transpose};
+  if (int(lane()) < 8 * matrices || launch.kernel->arch == 75) shared_offset(row, 16, 16);  // Turing checks every lane
+  gather("ldmatrix", kFullWarpMask, &own, [](void* const* operands) {
+    const auto lanes = whole_warp<Load>(operands);
+    for (int matrix = 0; matrix < lanes[0]->matrices; matrix++) {
+      const auto rows = lanes + 8 * matrix;
+      for (int lane = 0; lane < kWarpSize; lane++) {
+        const int g = lane / 4, t = lane % 4;
+        lanes[lane]->r[matrix] = lanes[0]->transpose ? rows[2 * t]->row[g] | u32(rows[2 * t + 1]->row[g]) << 16
+                                                     : rows[g]->row[2 * t] | u32(rows[g]->row[2 * t + 1]) << 16;
+      }
+    }
+  });
+}
+
+void mma_m16n8(float* d, const u32* a, const u32* b, Format format, int b_registers) {
+  Fragments own{d, a, b, format, b_registers};
+  gather("mma", kFullWarpMask, &own, multiply_m16n8);
+}
+
+void mma_m8n8k4(float* d, const u32* a, const u32* b, bool k_major_a, bool k_major_b) {
+  Fragments own{d, a, b, Format::kHalf, 2, k_major_a, k_major_b};
+  gather("mma", kFullWarpMask, &own, multiply_m8n8k4);
+}
+
+void wgmma(const Wgmma& product) {
+  if (launch.kernel->arch != 90) fail("wgmma needs sm_90a");
+  if (self->index / 128 * 128 + 128 > launch.threads) fail("wgmma outside a whole warpgroup");
+  self->products.work.push_back(product);
+}
+
+void wgmma_commit() { self->products.commit(); }
+
+// Only now are the operands read and the accumulators written.
+void wgmma_wait(u32 pending) {
+  struct Wait {
+    Groups<Wgmma>& products;
+    size_t due;
+  } own{self->products, self->products.due(pending)};
+  gather("wgmma_wait", kFullWarpMask, &own, [](void* const* operands) {
+    const auto lanes = whole_warp<Wait>(operands);
+    for (int lane = 0; lane < kWarpSize; lane++) {
+      if (lanes[lane]->due != lanes[0]->due) fail("the lanes of a warp issued different numbers of wgmma");
+    }
+    for (size_t i = 0; i < lanes[0]->due; i++) {
+      const Wgmma& first = lanes[0]->products.work[i];
+      float* d[kWarpSize];
+      for (int lane = 0; lane < kWarpSize; lane++) {
+        const Wgmma& product = lanes[lane]->products.work[i];
+        if (product.a != first.a || product.b != first.b) fail("the lanes of a warp gave wgmma different descriptors");
+        d[lane] = product.d;
+      }
+      multiply_m64(first, d);
+    }
+  });
+  own.products.drop(own.due);
+}
+
+}  // namespace torch_mma::emulator
