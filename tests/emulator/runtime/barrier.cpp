@@ -101,6 +101,24 @@ void signal_later(Mbarrier& barrier, std::function<void()> work) {
   barrier.changes++;
 }
 
+void mbarrier_arrive_on_cp_async(u64* barrier, bool counted) {
+  Mbarrier& state = find_mbarrier(barrier, cluster_rank());
+  state.missing_arrivals += !counted;
+  signal_later(state, [&state, thread = self, issued = self->copies_issued] {
+    finish_copies(*thread, issued);
+    update(state, 1, 0);
+  });
+}
+
+void store_remote_async(Vector<u32, 4>* target, u32 rank, const Vector<u32, 4>& value, u64* barrier) {
+  Mbarrier& state = find_mbarrier(barrier, rank);
+  void* remote = memset(twin(target, 16, rank), kGarbage, 16);
+  signal_later(state, [&state, remote, value] {
+    memcpy(remote, &value, 16);
+    update(state, 0, -16);
+  });
+}
+
 bool mbarrier_poll(u64* barrier, u32 parity) {
   if (parity > 1) fail("a parity of %u", parity);
   Mbarrier& state = find_mbarrier(barrier, cluster_rank());
