@@ -27,11 +27,13 @@ void arrive(u32 id, u32 threads, bool wait) {
     release_if_complete(barrier);
   });
   const u32& generation = self->block->named[id].generation;
-  if (wait && generation == own.generation) await_change(generation, threads ? "a named barrier" : "sync_block");
+  const char* what = id >= kNamedBarriers ? "its warpgroup" : threads ? "a named barrier" : "sync_block";
+  if (wait && generation == own.generation) await_change(generation, what);
 }
 
 void arrive_named(u32 id, u32 threads, bool wait) {
-  if (id >= 16 || threads == 0 || threads % kWarpSize) fail("there is no barrier %u of %u threads", id, threads);
+  if (id >= kNamedBarriers || threads == 0 || threads % kWarpSize)
+    fail("there is no barrier %u of %u threads", id, threads);
   arrive(id, threads, wait);
 }
 
@@ -46,6 +48,8 @@ void release_if_complete(NamedBarrier& barrier) {
 void sync_block() { arrive(0, 0, true); }
 void named_arrive(u32 id, u32 threads) { arrive_named(id, threads, false); }
 void named_sync(u32 id, u32 threads) { arrive_named(id, threads, true); }
+
+void sync_warpgroup() { arrive(kNamedBarriers + self->index / kWarpgroupThreads, kWarpgroupThreads, true); }
 
 void release_cluster_if_complete() {
   if (cluster.arrived < cluster.live_threads) return;
@@ -116,6 +120,24 @@ void store_remote_async(Vector<u32, 4>* target, u32 rank, const Vector<u32, 4>& 
   signal_later(state, [&state, remote, value] {
     memcpy(remote, &value, 16);
     update(state, 0, -16);
+  });
+}
+
+void mbarrier_arrive_on_cp_async(u64* barrier, bool counted) {
+  Mbarrier& state = find_mbarrier(barrier, cluster_rank());
+  if (!counted) update(state, -1, 0);
+  signal_later(state, [&state, thread = self, issued = self->copies_issued] {
+    finish_copies(*thread, issued);
+    update(state, 1, 0);
+  });
+}
+
+void store_remote_async(Vector<u32, 4>* target, u32 rank, const Vector<u32, 4>& value, u64* barrier) {
+  Mbarrier& state = find_mbarrier(barrier, rank);
+  void* const remote = memset(twin(target, sizeof(value), rank), kGarbage, sizeof(value));
+  signal_later(state, [&state, remote, value] {
+    memcpy(remote, &value, sizeof(value));
+    update(state, 0, -int(sizeof(value)));
   });
 }
 

@@ -19,7 +19,7 @@
 namespace torch_mma::emulator {
 
 constexpr int kGarbage = 0xFF;  // bytes of it are a NaN in every float type
-constexpr u32 kMaxThreads = 1024, kMaxCluster = 8;
+constexpr u32 kMaxThreads = 1024, kMaxCluster = 8, kNamedBarriers = 16, kWarpgroupThreads = 128;
 constexpr u32 kSharedBase = 1024;  // the address of a block's first byte: the driver keeps those below
 
 // A thread's asynchronous work of one kind, in committed groups. None of it happens until it is waited for.
@@ -58,8 +58,8 @@ struct Mbarrier {
 struct Block {
   u32 index, rank, live_warps;
   char* shared;
-  NamedBarrier named[16];
-  std::map<u32, Mbarrier> mbarriers;  // by offset
+  NamedBarrier named[kNamedBarriers + kMaxThreads / kWarpgroupThreads];  // then one for each warpgroup
+  std::map<u32, Mbarrier> mbarriers;                                     // by offset
 };
 
 // Does a warp-wide instruction, given the operands of each lane: null for one that takes no part.
@@ -130,6 +130,7 @@ void try_collective(Warp& warp, u32 lane);
 Mbarrier& find_mbarrier(const u64* barrier, u32 rank);
 void update(Mbarrier& barrier, int arrivals, int bytes);
 void signal_later(Mbarrier& barrier, std::function<void()> work);
+void sync_warpgroup();
 void release_if_complete(NamedBarrier& barrier);
 void release_cluster_if_complete();
 

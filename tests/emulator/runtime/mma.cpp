@@ -185,7 +185,7 @@ void mma_m8n8k4(float* d, const u32* a, const u32* b, bool k_major_a, bool k_maj
 
 void wgmma(const Wgmma& product) {
   if (launch.kernel->arch != 90) fail("wgmma needs sm_90a");
-  if (self->index / 128 * 128 + 128 > launch.threads) fail("wgmma outside a whole warpgroup");
+  if ((self->index | (kWarpgroupThreads - 1)) >= launch.threads) fail("wgmma outside a whole warpgroup");
   self->products.work.push_back(product);
 }
 
@@ -214,6 +214,7 @@ void wgmma_wait(u32 pending) {
     }
   });
   own.products.drop(own.due);
+  if (own.due) sync_warpgroup();  // a product ends for all four warps at once
 }
 
 }  // namespace torch_mma::emulator
