@@ -1,6 +1,7 @@
 """Checks each case against float64, then times it beside its peers. Writes JSON, Markdown and a plot for each table."""
 
 import argparse
+import faulthandler
 import os
 import platform
 import sys
@@ -46,6 +47,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--match", action="append", metavar="TEXT", help="only cases whose name has all these words; may be repeated")
     add("--out", type=Path, default=Path("results"), metavar="DIR", help="default: results")
     add("--candidates", type=int, default=8, metavar="N", help="schedules timed for each random problem (default: 8)")
+    add("--timeout", type=float, default=120, metavar="S", help="exit if one case takes longer (default: 120)")
     add("--resume", action="store_true", help="keep the results in DIR, and run only the cases that they lack")
     add("--render", action="store_true", help="run nothing: write Markdown and plots from the JSON in DIR")
     arguments = parser.parse_args(argv)
@@ -99,7 +101,9 @@ def measure(arguments: argparse.Namespace, argv: Sequence[str]) -> list[Report]:
     print(f"{gpu.name}: copies {copy_speed() * 1e-12:.2f} TB/s; ready after {time.monotonic() - started:.0f} s")
     print("verdict, case, our time, best peer, result, [bar; goal], our error/the peer's", flush=True)
     for report, case in tqdm(queue, unit="case", leave=False, disable=None):
-        report.rows.append(row := run(case))
+        report.rows.append(Row(name=case.name, failure="it did not finish"))  # so that --resume passes a hang
+        report.save(arguments.out)
+        row = report.rows[-1] = run(case, arguments.timeout)
         report.save(arguments.out)
         tqdm.write(line(row))
         sys.stdout.flush()
@@ -127,7 +131,8 @@ def precompile(cases: Sequence[Case], gpu: Gpu) -> None:
         _warm.build(kernels, gpu.arch)
 
 
-def run(case: Case) -> Row:
+def run(case: Case, timeout: float) -> Row:
+    faulthandler.dump_traceback_later(timeout, exit=True, file=2)  # nothing less interrupts a wait for the GPU
     torch.manual_seed(0)
     try:
         row = case.run(DEVICE)
@@ -137,6 +142,8 @@ def run(case: Case) -> Row:
             torch.cuda.synchronize()
         except RuntimeError:
             row.details["lost_context"] = True
+    finally:
+        faulthandler.cancel_dump_traceback_later()
     row.name = case.name
     return row
 

@@ -99,7 +99,9 @@ def _build(dtype: torch.dtype, sizes: tuple[int, ...], **constants: int) -> Call
 
 def _tilings(a: torch.Tensor, b: torch.Tensor) -> tuple[Tiling, ...]:
     side = min(a.shape[-2], b.shape[-1])
-    return TINY_TILINGS if side <= 32 else SMALL_TILINGS + LARGE_TILINGS[:1] if side <= 1024 else LARGE_TILINGS
+    if side <= 32:
+        return TINY_TILINGS
+    return SMALL_TILINGS + LARGE_TILINGS[:1] if side <= 1024 or side % 16 else LARGE_TILINGS
 
 
 def _launch(a: torch.Tensor, b: torch.Tensor, tiling: Tiling) -> tuple[tuple[int], tuple[int, ...], dict[str, Any]]:

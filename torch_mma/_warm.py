@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 import torch_mma
 
-from .runtime import compiler, launcher
+from .runtime import cache, compiler, launcher
 from .schedule.launch import Kernel
 
 # A kind of operand: its dtype, and whether it is a pair of planes.
@@ -70,4 +70,7 @@ def build(kernels: Iterable[Kernel], arch: int) -> list[BaseException]:
     with ProcessPoolExecutor(min(len(os.sched_getaffinity(0)), len(distinct) + 1), context) as pool:
         jobs = [pool.submit(launcher.binary), *(pool.submit(compiler.cubin, kernel, arch) for kernel in distinct)]
         progress = tqdm(as_completed(jobs), f"building for sm_{arch}", len(jobs), unit="file", mininterval=1)
-        return [error for job in progress if (error := job.exception())]
+        errors = [error for job in progress if (error := job.exception())]
+    if any(job.result().parent != cache.directory() for job in jobs if not job.exception()):
+        errors.append(OSError(f"the cache {cache.directory()} is not writable"))
+    return errors

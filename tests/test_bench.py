@@ -1,0 +1,206 @@
+"""The benchmarks at tiny sizes. Without a GPU, CUDA's graphs and events are played by a clock that the test winds."""
+
+import contextlib
+import functools
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import bench.__main__ as command
+from bench import case, contest, host, peers, products, unseen
+from bench.case import Case, Row, Target
+from bench.contest import Contest, product_case
+from bench.problem import Contraction, Product
+from bench.report import Report, line
+from torch_mma import _timing, _warm
+from torch_mma.schedule.gpu import Gpu
+
+CPU = torch.device("cpu")
+H100 = Gpu.named("sm_90")
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Work takes `clock.now += seconds`, and each event a microsecond. A graph replays the time its capture took."""
+    clock = SimpleNamespace(now=0.0)
+
+    class Event:
+        def __init__(self, enable_timing):
+            self.synchronize = lambda: None
+
+        def record(self):
+            self.time = clock.now = clock.now + 1e-6
+
+        def elapsed_time(self, end):
+            return (end.time - self.time) * 1e3
+
+    class Graph:
+        def capture_begin(self, pool):
+            self.start = clock.now
+
+        def capture_end(self):
+            self.seconds = clock.now - self.start
+
+        def replay(self):
+            clock.now += self.seconds
+
+        def pool(self):
+            return None
+
+    stand_ins = {"Event": Event, "CUDAGraph": Graph, "Stream": object, "stream": contextlib.nullcontext}
+    stand_ins |= {"_sleep": lambda cycles: None, "synchronize": lambda: None, "is_available": lambda: True}
+    stand_ins |= {"get_device_properties": lambda: SimpleNamespace(L2_cache_size=1024)}
+    monkeypatch.setattr(_timing, "torch", SimpleNamespace(cuda=SimpleNamespace(**stand_ins)))
+    monkeypatch.setattr(_timing, "_capture_site", _timing._capture_site.__wrapped__)
+    monkeypatch.setattr(_timing, "race", functools.partial(_timing.race, most_calls=4))
+    monkeypatch.setattr(_timing, "_REST_FACTOR", 0)
+    for name in ("synchronize", "is_available", "get_device_properties"):
+        monkeypatch.setattr(torch.cuda, name, stand_ins[name])
+    for module in (case, command):
+        monkeypatch.setattr(module, "copy_speed", lambda: 1e12)
+    for module in (command, unseen):
+        monkeypatch.setattr(module, "query_gpu", lambda index: H100)
+    monkeypatch.setattr(command, "DEVICE", CPU)
+    monkeypatch.setattr(_warm, "build", lambda kernels, arch: [])
+    return clock
+
+
+def test_race_gives_seconds_a_call_and_rotates_inputs(clock):
+    seen = []
+
+    def work(seconds, inputs):
+        seen.append(inputs)
+        clock.now += seconds
+
+    fast = [functools.partial(work, 1e-3, inputs) for inputs in "ab"]
+    seconds = _timing.race({"fast": fast, "slow": [functools.partial(work, 0.1, "z")]})
+    assert seconds == pytest.approx({"fast": 1e-3, "slow": 0.1}, rel=1e-3)
+    assert "".join(seen) == "aa" + "aba" + "zz" + "z"
+
+
+@pytest.mark.parametrize("batch", [1, 2, 40])
+@pytest.mark.parametrize("kind", _warm.KINDS)
+def test_the_check_passes_the_product_and_sees_a_bad_last_row(clock, kind, batch):
+    product = Product(kind, 300, 5, 7, batch=batch, layout="NN")
+    a, b = product.operands(CPU)
+    result, error_of = product.ours(a, b)(), product.checker(a, b)
+    assert (a.nbytes + b.nbytes, result.nbytes) == (product.input_bytes, product.output_bytes)
+    assert 0 < error_of(result) < product.allowed_error(0)
+    result.view(-1, 5)[-1] = 0
+    assert error_of(result) > product.allowed_error(0)
+
+
+@pytest.mark.parametrize("layout", _warm.LAYOUTS)
+@pytest.mark.parametrize("batch", [1, 3])
+def test_peers_compute_the_product(clock, layout, batch):
+    for kind, peer in [
+        ("planar-float16", peers.four_addmm),
+        ("planar-bfloat16", peers.three_addmm),
+        ("complex32", peers.our_planar),
+        ("complex64", peers.matmul_tf32),
+    ]:
+        entrants = Contest(Product(kind, 9, 5, 7, batch=batch, layout=layout), CPU)
+        entrants.enter_peer("peer", peer)
+        assert entrants.notes == [] and entrants.errors["peer"] < 1e-2
+    assert torch.backends.cuda.matmul.fp32_precision != "tf32"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", _warm.LAYOUTS)
+@pytest.mark.parametrize("batch", [1, 3])
+def test_planar_peers_on_the_gpu(layout, batch):
+    product = Product("planar-float16", 32, 48, 80, batch=batch, layout=layout)
+    row = product_case(product, products.PLANAR, 1, 1).run(torch.device("cuda", 0))
+    assert row.notes == [] and row.peers.keys() == products.PLANAR.keys()
+    assert max(row.errors.values()) < 1e-3
+
+
+def test_the_triton_peer_in_tritons_interpreter():
+    script = """if True:
+        from bench import problem, triton_planar
+        for sizes, layout in [((32, 64, 64, 1), "TN"), ((70, 131, 33, 2), "NT")]:
+            product = problem.Product("planar-float16", *sizes, layout)
+            a, b = product.operands("cpu")
+            print(*(product.checker(a, b)(call()) for call in triton_planar.planar(a, b)))
+    """
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[1], env=environment)
+    errors = [float(word) for word in output.split()]
+    assert len(errors) == 5 and all(error < 3e-4 for error in errors)
+
+
+def test_a_peer_that_fails_or_is_wrong_is_left_out(clock):
+    entrants = {"broken": lambda a, b: 1 / 0, "wrong": lambda a, b: [lambda: -a @ b], "torch": peers.matmul}
+    row = product_case(Product("float32", 8, 8, 8), entrants, 0.5, 100).run(CPU)
+    assert list(row.peers) == ["torch"] and row.verdict == "met"
+    assert "broken skipped, ZeroDivisionError" in line(row) and "wrong skipped" in line(row)
+
+
+def test_verdicts():
+    row = Row({"ratio": 2, "seconds": 1}, [Target("ratio", 2)], [Target("seconds", 0.5, at_most=True)])
+    assert row.verdict == "met"
+    assert replace(row, figures={"ratio": 2, "seconds": 0.4}).verdict == "goal"
+    assert replace(row, figures={"ratio": 1.9, "seconds": 0.4}).verdict == "MISSED"
+    assert replace(row, figures={}).verdict == "MISSED"  # every peer failed
+    assert replace(row, wrong=True).verdict == "WRONG"
+
+
+@pytest.mark.parametrize("table", [products.large, products.shapes, products.macros, host.cases, unseen.cases])
+def test_cases_have_names_of_their_own(table):
+    names = [entry.name for entry in table()]
+    assert len(names) == len(set(names)) > 0
+
+
+def test_random_problems_repeat_and_spread():
+    problems = list(unseen.problems())
+    assert problems == list(unseen.problems()) and len(problems) == 100
+    assert {problem.kind for problem in problems} == set(unseen.KINDS)
+    assert min(problem.k for problem in problems) == 1 and max(problem.k for problem in problems) > 4096
+
+
+def test_a_random_case_records_each_candidate(clock):
+    row = unseen._run(Product("complex64", 40, 50, 60, batch=2), 3, CPU)
+    records = json.loads(json.dumps(row.details))["candidates"]
+    assert 1 <= len(records) <= 3 and records[0]["options"] == row.details["chosen"]
+    assert all(record["estimate"] > 0 and record["seconds"] > 0 for record in records)
+    assert row.figures["regret"] >= 1 and list(row.peers) == ["torch"] and not row.wrong
+
+
+def tiny_table():
+    """Tiny products."""
+    product = Product("complex64", 8, 8, 8)
+    yield product_case(product, products.TORCH, 0.5, 0.6)._replace(name="complex64 4096^3 TT")
+    yield Case("raises", lambda device: 1 / 0)
+    yield product_case(replace(product, batch=2), {}, 100, None, yardstick=(product, peers.matmul))
+    equation = "bix,iox->box"
+    yield product_case(Contraction(equation, dict(b=2, i=3, o=4, x=5)), {"torch": peers.einsum(equation)}, 0.5, None)
+
+
+def test_the_command_goes_on_after_a_failure_resumes_and_renders(clock, monkeypatch, tmp_path, capsys):
+    monkeypatch.setitem(command.TABLES, "large", f"{__name__}:tiny_table")
+    arguments = ["large", "--out", str(tmp_path)]
+    assert command.main([*arguments, "--match", "TT 4096"]) == 0
+    assert command.main([*arguments, "--resume"]) == 1
+    report = Report.load(tmp_path / "large.json")
+    assert [row.verdict for row in report.rows] == ["goal", "FAILED", "MISSED", "met"]
+    assert report.machine["gpu"]["name"] == "H100" and report.machine["versions"]["torch"] == torch.__version__
+    assert capsys.readouterr().out.count("complex64 4096^3 TT") == 1
+
+    written = [tmp_path / name for name in ("large.md", "large.png", "headline.png")]
+    for path in written:
+        path.unlink()
+    command.main([*arguments, "--render"])
+    assert all(path.exists() for path in written)
+    assert "| complex64 4096^3 TT |" in written[0].read_text()
+
+
+def test_a_wrong_result_fails_its_case(clock, monkeypatch):
+    monkeypatch.setattr(Product, "ours", lambda self, a, b: lambda: a @ b * 1.00001)
+    assert contest.product_case(Product("float32", 40, 40, 40), products.TORCH, 0.5, None).run(CPU).verdict == "WRONG"

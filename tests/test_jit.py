@@ -1,0 +1,207 @@
+"""The compiler and its disk cache under strain. The sources are tiny stand-ins, so that builds take a moment."""
+
+import ctypes
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from torch_mma.runtime import cache, compiler, launcher
+from torch_mma.schedule.launch import Config, Kernel
+
+ROOT = Path(__file__).parents[1]
+KERNEL = Kernel("tiny.cuh", "Tiny", Config.of(kValue=1), 32)
+TINY_HEADER = """
+#define TORCH_MMA_KERNEL(name, threads, blocks, ...) extern "C" __global__ void name(int* x) { __VA_ARGS__::run(x); }
+namespace torch_mma {
+template <class Config> struct Tiny { static void run(int* x) { *x = Config::kValue; } };
+}
+"""
+
+
+@pytest.fixture
+def sources(tmp_path, monkeypatch):
+    folder = tmp_path / "csrc"
+    folder.mkdir()
+    (folder / "tiny.cuh").write_text(TINY_HEADER)
+    (folder / "launcher.cpp").write_text('extern "C" int answer() { return 42; }')
+    monkeypatch.setattr(compiler, "SOURCE_DIR", folder)
+    compiler.headers_digest.cache_clear()
+    yield folder
+    compiler.headers_digest.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def cache_dir(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_MMA_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def python(script, **environment):
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    return subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
+
+
+def never():
+    pytest.fail("a cached file was built again")
+
+
+def test_eight_processes_start_on_one_empty_cache(sources, cache_dir):
+    result = python(f"""
+        import ctypes, multiprocessing, pathlib, torch.utils.cpp_extension
+        from torch_mma.runtime import compiler, launcher
+        from torch_mma.schedule.launch import Config, Kernel
+
+        def work():
+            together.wait()
+            cubin = compiler.cubin(Kernel("tiny.cuh", "Tiny", Config.of(kValue=1), 32), 90)
+            assert b"torch_mma_Tiny" in cubin.read_bytes()
+            assert ctypes.CDLL(launcher.binary()).answer() == 42
+
+        compiler.SOURCE_DIR = pathlib.Path({str(sources)!r})
+        context = multiprocessing.get_context("fork")
+        together = context.Barrier(8)
+        workers = [context.Process(target=work) for _ in range(8)]
+        [worker.start() for worker in workers]
+        print([worker.join() or worker.exitcode for worker in workers])
+    """)
+    assert result.stdout.strip() == str([0] * 8), result.stderr
+    assert sorted(path.name.partition("-")[2] for path in cache_dir.iterdir()) == ["Tiny.cubin", "launcher.so"]
+
+
+def test_kernels_are_keyed_by_content_compiler_and_arch(sources, monkeypatch):
+    first = compiler.cubin(KERNEL, 90)
+    with monkeypatch.context() as patch:
+        patch.setattr(compiler, "_compile", lambda *_: never())
+        assert compiler.cubin(KERNEL, 90) == first
+    paths = [first, compiler.cubin(KERNEL, 80), compiler.cubin(KERNEL._replace(config=Config.of(kValue=2)), 90)]
+    (sources / "tiny.cuh").write_text(TINY_HEADER.replace("*x =", "*x +="))
+    compiler.headers_digest.cache_clear()
+    paths.append(compiler.cubin(KERNEL, 90))
+    assert len({path.read_bytes() for path in paths}) == 4
+    monkeypatch.setattr(compiler._nvrtc(), "nvrtcVersion", lambda: (0, 99, 0))
+    assert compiler.cubin(KERNEL, 90) not in paths
+
+
+def test_a_killed_launcher_build_does_not_block_the_next(sources, tmp_path, capsys):
+    killer = tmp_path / "g++"
+    killer.write_text('#!/bin/sh\ncase "$*" in *launcher.cpp*) kill -KILL $BUILDER; exit 1;; esac\nexec g++ "$@"\n')
+    killer.chmod(0o755)
+    script = f"""
+        import os, pathlib
+        from torch_mma.runtime import compiler, launcher
+        os.environ["BUILDER"] = str(os.getpid())
+        compiler.SOURCE_DIR = pathlib.Path({str(sources)!r})
+        launcher.binary()
+    """
+    result = python(script, CXX=str(killer), TMPDIR=str(tmp_path))
+    assert result.returncode == -signal.SIGKILL, result.stderr
+    assert ctypes.CDLL(launcher.binary()).answer() == 42
+    assert "building the launcher" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda x: b"", lambda x: x[: len(x) // 2], lambda x: x[:-1], lambda x: x[:100] + b"\xa5\x5a" + x[102:]],
+    ids=["empty", "half", "one byte short", "overwritten"],
+)
+def test_a_damaged_entry_is_rebuilt(sources, damage):
+    path = compiler.cubin(KERNEL, 90)
+    whole = path.read_bytes()
+    path.write_bytes(damage(whole))
+    assert compiler.cubin(KERNEL, 90).read_bytes() == whole
+
+
+@pytest.mark.parametrize("fault", [errno.EROFS, errno.ENOSPC, errno.ENOTDIR], ids=errno.errorcode.get)
+def test_an_unwritable_cache_gives_way_to_a_temporary_folder(cache_dir, monkeypatch, fault):
+    def write_bytes(path, content, write=Path.write_bytes):  # permissions would not stop root
+        if cache_dir in path.parents:
+            write(path, content[:3])
+            raise OSError(fault, os.strerror(fault))
+        return write(path, content)
+
+    if fault == errno.ENOTDIR:
+        cache_dir.touch()
+    else:
+        monkeypatch.setattr(Path, "write_bytes", write_bytes)
+    with pytest.warns(UserWarning, match="TORCH_MMA_CACHE_DIR") as warnings:
+        paths = [cache.fetch("entry", key, lambda: b"content") for key in range(3)]
+    assert len(warnings) == 1
+    assert all(path.read_bytes().startswith(b"content") for path in paths)
+    assert list(cache_dir.glob("*")) == []
+
+
+def test_a_filled_cache_serves_without_being_written(monkeypatch):
+    path = cache.fetch("entry", "key", lambda: b"content")
+    monkeypatch.setattr(cache, "_publish", lambda *_: never())
+    assert cache.fetch("entry", "key", never) == path
+
+
+def test_a_torch_upgrade_rebuilds_the_launcher(sources, monkeypatch):
+    monkeypatch.setattr(launcher, "_build", lambda source: f"for {torch.__version__}".encode())
+    before = launcher.binary()
+    assert launcher.binary() == before
+    monkeypatch.setattr(torch, "__version__", "9.0.0")
+    assert launcher.binary().read_bytes().startswith(b"for 9.0.0")
+
+
+def test_a_kernel_that_does_not_compile_shows_the_log_and_stores_nothing(sources, cache_dir):
+    with pytest.raises(RuntimeError, match=r"(?s)sm_90.*kValue"):
+        compiler.cubin(KERNEL._replace(config=Config.of(kOther=1)), 90)
+    assert not cache_dir.exists()
+
+
+def test_missing_tools_are_named_and_cpu_tensors_still_work():
+    script = """
+        import sys, pytest, torch
+        sys.modules["cuda.bindings"] = None
+        import torch_mma
+        from torch_mma.runtime import compiler, launcher
+        from torch_mma.schedule.launch import Config, Kernel
+
+        print(pytest.raises(RuntimeError, launcher.binary).value)
+        print(pytest.raises(RuntimeError, compiler.cubin, Kernel("x", "X", Config.of(), 32), 90).value)
+        print(torch_mma.matmul(torch.ones(3), torch.ones(3)).item())
+    """
+    result = python(script, CXX="no-such-compiler")
+    assert result.returncode == 0, result.stderr
+    no_cxx, no_nvrtc, product = result.stdout.splitlines()
+    assert "C++ compiler" in no_cxx and "install g++" in no_cxx
+    assert "NVRTC" in no_nvrtc and "install" in no_nvrtc
+    assert product == "3.0"
+
+
+def test_import_compiles_nothing_and_starts_no_context(cache_dir):
+    result = python("""
+        import sys, torch
+        before, events = set(sys.modules), []
+        sys.addaudithook(lambda event, _: event in ("subprocess.Popen", "os.fork") and events.append(event))
+        torch.cuda._lazy_init = lambda: events.append("CUDA")
+        import torch_mma
+        builders = [name for name in sys.modules.keys() - before if name.startswith(("cuda.", "ninja", "triton"))]
+        print(events, builders, torch.cuda.is_initialized())
+    """)
+    assert result.stdout.strip() == "[] [] False", result.stderr
+    assert not cache_dir.exists()
+
+
+def test_a_wheel_carries_every_source(tmp_path):
+    tree = tmp_path / "tree"
+    shutil.copytree(ROOT / "torch_mma", tree / "torch_mma", ignore=shutil.ignore_patterns("__pycache__"))
+    for path in filter(Path.is_file, ROOT.iterdir()):
+        shutil.copy(path, tree)
+    files = {path.relative_to(tree).as_posix() for path in (tree / "torch_mma").rglob("*") if path.is_file()}
+    build = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
+    subprocess.run([sys.executable, "-c", build], cwd=tree, check=True, capture_output=True)
+    (wheel,) = (tree / "dist").glob("*-py3-none-any.whl")
+    assert "torch_mma/csrc/launcher.cpp" in files
+    with zipfile.ZipFile(wheel) as archive:
+        assert {name for name in archive.namelist() if ".dist-info/" not in name} == files
