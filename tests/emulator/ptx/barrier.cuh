@@ -16,8 +16,6 @@ void mbarrier_update(u64* barrier, u32 rank, int arrivals, int bytes);
 bool mbarrier_poll(u64* barrier, u32 parity);
 void mbarrier_arrive_on_cp_async(u64* barrier, bool counted);
 void store_remote_async(Vector<u32, 4>* target, u32 rank, const Vector<u32, 4>& value, u64* barrier);
-void mbarrier_arrive_on_cp_async(u64* barrier, bool counted);
-void store_remote_async(Vector<u32, 4>* target, u32 rank, const Vector<u32, 4>& value, u64* barrier);
 
 }  // namespace torch_mma::emulator
 
@@ -62,15 +60,6 @@ void mbarrier_arrive_on_cp_async(u64* barrier) {
   static_assert(kArch >= 80, "cp.async needs sm_80");
   emulator::mbarrier_arrive_on_cp_async(barrier, kCounted);
 }
-template <int kArch = kTargetArch>
-void mbarrier_arrive_remote_release(u64* barrier, u32 rank) {
-  mbarrier_arrive_remote<kArch>(barrier, rank);
-}
-template <bool kCounted, int kArch = kTargetArch>
-void mbarrier_arrive_on_cp_async(u64* barrier) {
-  static_assert(kArch >= 80, "cp.async needs sm_80");
-  emulator::mbarrier_arrive_on_cp_async(barrier, kCounted);
-}
 
 template <int kArch = kTargetArch>
 bool mbarrier_test_wait(u64* barrier, u32 parity) {
@@ -81,10 +70,6 @@ template <int kArch = kTargetArch>
 bool mbarrier_try_wait(u64* barrier, u32 parity) {
   static_assert(kArch >= 90, "try-wait needs sm_90");
   return emulator::mbarrier_poll(barrier, parity);
-}
-template <int kArch = kTargetArch>
-bool mbarrier_try_wait_acquire(u64* barrier, u32 parity) {
-  return mbarrier_try_wait<kArch>(barrier, parity);
 }
 template <int kArch = kTargetArch>
 bool mbarrier_try_wait_acquire(u64* barrier, u32 parity) {
@@ -115,30 +100,6 @@ template <int kArch = kTargetArch>
 void mbarrier_complete_remote(u64* barrier, u32 bytes, u32 rank) {
   static_assert(kArch >= 90, "another block's shared memory needs sm_90");
   emulator::mbarrier_update(barrier, rank, 0, -bytes);
-}
-template <int kArch = kTargetArch>
-void store_remote_async(Vector<u32, 4>* target, u32 rank, const Vector<u32, 4>& value, u64* barrier) {
-  static_assert(kArch >= 90, "another block's shared memory needs sm_90");
-  emulator::store_remote_async(target, rank, value, barrier);
-}
-template <int kArch = kTargetArch>
-void mbarrier_arrive_and_expect_remote(u64* barrier, u32 bytes, u32 rank) {
-  static_assert(kArch >= 90, "transactions need sm_90");
-  emulator::mbarrier_update(barrier, rank, 1, bytes);
-}
-template <int kArch = kTargetArch>
-void mbarrier_expect(u64* barrier, u32 bytes) {
-  static_assert(kArch >= 90, "transactions need sm_90");
-  emulator::mbarrier_update(barrier, emulator::cluster_rank(), 0, bytes);
-}
-template <int kArch = kTargetArch>
-void mbarrier_complete_remote(u64* barrier, u32 bytes, u32 rank) {
-  static_assert(kArch >= 90, "transactions need sm_90");
-  emulator::mbarrier_update(barrier, rank, 0, -int(bytes));
-}
-template <int kArch = kTargetArch>
-void mbarrier_complete(u64* barrier, u32 bytes) {
-  mbarrier_complete_remote<kArch>(barrier, bytes, emulator::cluster_rank());
 }
 template <int kArch = kTargetArch>
 void store_remote_async(Vector<u32, 4>* target, u32 rank, const Vector<u32, 4>& value, u64* barrier) {

@@ -22,7 +22,6 @@ namespace ptx {
 
 inline u32 lane_index() { return thread_index() & kLaneIndexBits; }
 inline int lowest_lane(u32 mask) { return __ffs(mask) - 1; }
-inline int lowest_lane(u32 mask) { return __ffs(mask) - 1; }
 
 inline void sync_warp(u32 mask = kFullWarpMask) { emulator::sync_warp(mask); }
 inline u32 shuffle(u32 value, int lane, u32 mask = kFullWarpMask) { return emulator::shuffle(value, lane, mask); }

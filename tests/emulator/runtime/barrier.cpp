@@ -123,24 +123,6 @@ void store_remote_async(Vector<u32, 4>* target, u32 rank, const Vector<u32, 4>& 
   });
 }
 
-void mbarrier_arrive_on_cp_async(u64* barrier, bool counted) {
-  Mbarrier& state = find_mbarrier(barrier, cluster_rank());
-  if (!counted) update(state, -1, 0);
-  signal_later(state, [&state, thread = self, issued = self->copies_issued] {
-    finish_copies(*thread, issued);
-    update(state, 1, 0);
-  });
-}
-
-void store_remote_async(Vector<u32, 4>* target, u32 rank, const Vector<u32, 4>& value, u64* barrier) {
-  Mbarrier& state = find_mbarrier(barrier, rank);
-  void* const remote = memset(twin(target, sizeof(value), rank), kGarbage, sizeof(value));
-  signal_later(state, [&state, remote, value] {
-    memcpy(remote, &value, sizeof(value));
-    update(state, 0, -int(sizeof(value)));
-  });
-}
-
 bool mbarrier_poll(u64* barrier, u32 parity) {
   if (parity > 1) fail("a parity of %u", parity);
   Mbarrier& state = find_mbarrier(barrier, cluster_rank());
