@@ -97,11 +97,10 @@ def test_every_mma_shape_multiplies(target):
     assert torch.equal(result.cpu(), (a.float() @ b.float()).expand(4, 16, 8))
 
 
-def test_tensor_cores_round_toward_zero():
+def test_tensor_cores_round_toward_zero(hopper):
     a, b = torch.zeros(16, 16).half(), torch.ones(16, 8).half()
     a[:, 0], a[:, 1] = -(2.0**15), -3 * 2.0**-10  # three quarters of the sum's last place
-    with emulated(80):
-        assert multiply_in_warp(a, b).eq(-(2.0**15)).all()
+    assert multiply_in_warp(a, b).eq(-(2.0**15)).all()
 
 
 def test_narrowing_rounds_as_torch_does(target):
@@ -111,7 +110,7 @@ def test_narrowing_rounds_as_torch_does(target):
     x = ties_and_neighbours.int().view(torch.float32).flatten().to(target.device)
     result = run(Launch(kernel("Round", 256), len(x) // 256, (A, OUTPUT)), x.dtype, (len(x), 2), x, x)
     expected = torch.stack([x.half().float(), x.bfloat16().float()], 1)
-    torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
+    assert result.isclose(expected, rtol=0, atol=0, equal_nan=True).all()
 
 
 @pytest.mark.parametrize(
@@ -158,7 +157,7 @@ def test_bad_launches_are_refused(hopper):
         multiply(integers(64, 60), integers(60, 128))
 
 
-def test_a_chip_lacks_what_it_lacks():
+def test_an_instruction_that_the_chip_lacks_does_not_compile():
     with emulated(75), pytest.raises(RuntimeError, match="cp.async needs sm_80"):
         reverse(torch.zeros(64))
 
