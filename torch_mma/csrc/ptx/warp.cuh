@@ -15,6 +15,8 @@ TORCH_MMA_DEVICE u32 lane_index() {
   asm("mov.u32 %0, %%laneid;" : "=r"(lane));
   return lane;
 }
+// `mask` is not empty.
+TORCH_MMA_DEVICE int lowest_lane(u32 mask) { return __ffs(mask) - 1; }
 
 TORCH_MMA_DEVICE void sync_warp(u32 mask = kFullWarpMask) { __syncwarp(mask); }
 TORCH_MMA_DEVICE u32 shuffle(u32 value, int lane, u32 mask = kFullWarpMask) { return __shfl_sync(mask, value, lane); }

@@ -1,0 +1,282 @@
+"""Plans `reduce` and `warp_reduce`. The kernels are in csrc/reduce/."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from .gpu import KIB, Gpu
+from .launch import (
+    CUDA_TYPES,
+    OUTPUT_SLOT,
+    VECTOR_BYTES,
+    Argument,
+    Axis,
+    Config,
+    Kernel,
+    Launch,
+    Pointer,
+    View,
+    Workspace,
+    axes_rank,
+    axes_words,
+    ceil_div,
+    divisor,
+    merge_axes,
+    next_power_of_two,
+    round_up,
+)
+from .plan import Output, Plan
+
+OPS = ("sum", "prod", "min", "max", "and", "or", "xor")
+WARP_LANES = 32
+ELEMENT_TYPES = {
+    **CUDA_TYPES,
+    torch.float64: "double",
+    torch.complex128: "Complex<double>",
+    torch.bool: "bool",
+    **{getattr(torch, f"int{bits}"): f"i{bits}" for bits in (8, 16, 32, 64)},
+    **{getattr(torch, f"uint{bits}"): f"u{bits}" for bits in (8, 16, 32, 64)},
+}
+ACCUMULATORS = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
+BOOL_OPS = {"sum": "or", "max": "or", "prod": "and", "min": "and"}
+
+_THREADS = 256
+_RESIDENT_BLOCKS = 4  # 64 registers a thread
+_LOADS = 4  # vectors that a thread has in flight: one batch
+_ROW_BATCHES = 2  # a thread's share of a row, when rows are plenty
+_SPLIT_BATCHES = 8  # what a thread keeps when its terms are split
+_BLOCKS_PER_SM = 32  # splitting aims at this many, so that the last wave is a small part of the whole
+_COLUMN_LANES = 32
+_TILE_THREADS = 256
+_TILE_BYTES = 16 * KIB
+_TILE_MIN_ROWS = 24  # with fewer, too few threads have a row to reduce
+_TILE_MAX_STEPS = 192  # reads of shared memory in one row, which a thread makes one after another
+_MAX_PIECE = 2**30  # elements that 32-bit indices can cover
+
+
+class _Pass(NamedTuple):
+    """One launch's problem. Axes are in the input's memory order, with the strides (input, where, output)."""
+
+    op: str
+    dtype: torch.dtype
+    out_dtype: torch.dtype
+    source: Pointer
+    misalignment: int
+    where: Pointer | None
+    kept: list[Axis]
+    reduced: list[Axis]
+
+    @property
+    def outputs(self) -> int:
+        return math.prod(axis.size for axis in self.kept)
+
+    @property
+    def terms(self) -> int:
+        return math.prod(axis.size for axis in self.reduced)
+
+    @property
+    def vector_size(self) -> int:
+        return VECTOR_BYTES // self.dtype.itemsize
+
+    def is_small(self, gpu: Gpu) -> bool:
+        """Whether the GPU has a thread for each batch of loads, so that latency counts and throughput does not."""
+        return self.outputs * self.terms <= gpu.sms * gpu.threads_per_sm * _LOADS * self.vector_size
+
+    def config(self, out_dtype: torch.dtype, **more: int) -> Config:
+        in_type, out_type = ELEMENT_TYPES[self.dtype], ELEMENT_TYPES[out_dtype]
+        return Config.of(Op=self.op.title(), In=in_type, Out=out_type, **more)
+
+
+class _Mapping(NamedTuple):
+    """How ReduceRuns or ReduceStrided covers a pass: see ReducePass in csrc/reduce/common.cuh."""
+
+    along_runs: bool
+    kept: list[Axis]
+    reduced: list[Axis]
+    vector: Axis  # the elements of one load
+    inner_lanes: int
+    term_lanes: int
+    blocks_per_split: int
+    terms_per_split: int
+    loads: int
+    run_words: tuple[int, ...] = ()
+
+
+def plan_reduce(x: View, op: str, dims: tuple[int, ...], keepdim: bool, where: View | None, gpu: Gpu) -> Plan:
+    """`dims` are distinct and not negative. `where` has been expanded to the shape of `x`."""
+    dense = Output.dense(x.dtype, tuple(1 if dim in dims else size for dim, size in enumerate(x.sizes)))
+    output = Output.dense(x.dtype, reduced_sizes(x.sizes, dims, keepdim))
+    if 0 in output.sizes:
+        return Plan("the result is empty", _output=output)
+    kept, reduced = [], []
+    for dim in sorted(range(len(x.sizes)), key=lambda dim: (x.strides[dim] or math.inf, -dim)):
+        strides = (x.strides[dim], where.strides[dim] if where else 0)
+        if dim in dims:
+            reduced.append(Axis(x.sizes[dim], (*strides, 0)))
+        else:
+            kept.append(Axis(x.sizes[dim], (*strides, dense.strides[dim])))
+    op = BOOL_OPS.get(op, op) if x.dtype == torch.bool else op
+    mask = Pointer(where.slot) if where else None
+    first = _Pass(op, x.dtype, x.dtype, Pointer(x.slot), x.misalignment, mask, merge_axes(kept), merge_axes(reduced))
+    workspace = Workspace()
+    launches = _launches(first, gpu, workspace)
+    return Plan("a reduction", workspace_bytes=workspace.bytes, _output=output, _launches=launches)
+
+
+def reduced_sizes(sizes: tuple[int, ...], dims: tuple[int, ...], keepdim: bool) -> tuple[int, ...]:
+    return tuple(1 if dim in dims else size for dim, size in enumerate(sizes) if keepdim or dim not in dims)
+
+
+def plan_warp_reduce(x: View, op: str, mask: int, gpu: Gpu) -> Plan:
+    """`mask` has no bits past the last lane."""
+    *sizes, lanes = x.sizes
+    rows = math.prod(sizes)
+    rows_per_warp = min(4, VECTOR_BYTES // x.dtype.itemsize)
+    one_wave = gpu.sms * gpu.threads_per_sm // WARP_LANES * rows_per_warp
+    if rows == 0 or (rows > one_wave and mask == 2**lanes - 1):  # an element a lane cannot keep memory busy
+        return plan_reduce(x, op, (len(sizes),), False, None, gpu)
+    axes = merge_axes(Axis(size, (stride,)) for size, stride in zip(sizes[::-1], x.strides[-2::-1]))
+    config = Config.of(T=ELEMENT_TYPES[x.dtype], kThreads=_THREADS, kRows=rows_per_warp, kRank=axes_rank(axes))
+    launch = Launch(
+        Kernel("reduce/lanes.cuh", "ReduceLanes", config, _THREADS),
+        ceil_div(rows, _THREADS // WARP_LANES * rows_per_warp),
+        (Pointer(x.slot), Pointer(OUTPUT_SLOT), OPS.index(op), mask, rows, x.strides[-1], *axes_words(axes, 1)),
+    )
+    return Plan("a warp for each few rows", _output=Output.dense(x.dtype, tuple(sizes)), _launches=(launch,))
+
+
+def _launches(problem: _Pass, gpu: Gpu, workspace: Workspace) -> tuple[Launch, ...]:
+    if launch := _short_rows(problem):
+        return (launch,)
+    mapping = _map_runs(problem, gpu) or _map_strided(problem, gpu)
+    splits = ceil_div(math.prod(axis.size for axis in mapping.reduced), mapping.terms_per_split)
+    if splits <= 1:
+        return (_launch(problem, mapping, Pointer(OUTPUT_SLOT), problem.out_dtype, 1, 0),)
+
+    dtype = ACCUMULATORS.get(problem.dtype, problem.dtype)
+    partials = workspace.take(splits * problem.outputs * dtype.itemsize)
+    rest = problem._replace(
+        dtype=dtype,
+        source=partials,
+        misalignment=0,
+        where=None,
+        kept=merge_axes([Axis(problem.outputs, (1, 0, 1))]),
+        reduced=[Axis(splits, (problem.outputs, 0, 0))],
+    )
+    return (_launch(problem, mapping, partials, dtype, splits, problem.outputs), *_launches(rest, gpu, workspace))
+
+
+def _short_rows(problem: _Pass) -> Launch | None:
+    if problem.where or len(problem.reduced) != 1 or len(problem.kept) != 1:
+        return None
+    (width, (step, _, _)), (rows, strides) = problem.reduced[0], problem.kept[0]
+    if width == 0 or step != 1 or strides != (width, 0, 1):
+        return None
+    row_bytes = width * problem.dtype.itemsize
+    whole_vectors = row_bytes % VECTOR_BYTES == 0 and problem.misalignment == 0
+    steps = row_bytes // VECTOR_BYTES if whole_vectors else width
+    rows_per_block = _TILE_BYTES // row_bytes // 8 * 8
+    if rows_per_block < _TILE_MIN_ROWS or steps > _TILE_MAX_STEPS:
+        return None
+    between_gaps = math.lcm(steps, 128 // VECTOR_BYTES)
+    vectors = ceil_div(rows_per_block * row_bytes, VECTOR_BYTES)
+    config = problem.config(problem.out_dtype, kThreads=_TILE_THREADS, kWholeVectors=whole_vectors)
+    return Launch(
+        Kernel("reduce/short_rows.cuh", "ReduceShortRows", config, _TILE_THREADS, _RESIDENT_BLOCKS),
+        ceil_div(rows, rows_per_block),
+        (problem.source, Pointer(OUTPUT_SLOT), rows, width, rows_per_block, ceil_div(2**32, between_gaps)),
+        shared_bytes=VECTOR_BYTES * (vectors + (vectors // between_gaps if whole_vectors else 1)),
+    )
+
+
+def _map_runs(problem: _Pass, gpu: Gpu) -> _Mapping | None:
+    """For a contiguous reduced axis with a vector for each of the lanes that its ragged ends need."""
+    size = problem.vector_size
+    if problem.terms == 0 or not problem.reduced:
+        return None
+    (length, (step, where_step, _)), *outer = problem.reduced
+    if step != 1 or length < max(size, 4) * size:
+        return None
+    runs, vectors = problem.terms // length, length // size
+    share = _LOADS * (1 if problem.is_small(gpu) else _ROW_BATCHES)
+    line_lanes = min(128 // VECTOR_BYTES, _floor_power_of_two(vectors))
+    lanes = min(max(next_power_of_two(ceil_div(vectors, share)), size, line_lanes), _THREADS)
+    term_lanes = min(_THREADS // lanes, _floor_power_of_two(runs * vectors // (lanes * share)), next_power_of_two(runs))
+    blocks = ceil_div(problem.outputs * lanes * term_lanes, _THREADS)
+
+    batch = lanes * _LOADS * size
+    splits = _splits(blocks, ceil_div(runs, term_lanes) * ceil_div(length, batch), gpu)
+    piece_length = min(round_up(ceil_div(length, ceil_div(splits, runs)), batch), _MAX_PIECE)
+    pieces = Axis(ceil_div(length, piece_length), (piece_length, piece_length * where_step, piece_length))
+    per_split = round_up(ceil_div(runs * pieces.size, splits), term_lanes)
+    reduced, vector = merge_axes([pieces, *outer]), Axis(size, (1, where_step, 0))
+    return _Mapping(
+        True, problem.kept, reduced, vector, lanes, term_lanes, blocks, per_split, _LOADS, (length, piece_length)
+    )
+
+
+def _map_strided(problem: _Pass, gpu: Gpu) -> _Mapping:
+    kept, reduced, terms = problem.kept, problem.reduced, problem.terms
+    vector, inner_lanes = Axis(1, (0, 0, 0)), 1
+    if kept and (not reduced or (kept[0].strides[0] or math.inf) <= (reduced[0].strides[0] or math.inf)):
+        (columns, strides), *outer = kept
+        offsets = (problem.misalignment // problem.dtype.itemsize, *(axis.strides[0] for axis in (*outer, *reduced)))
+        vector = Axis(math.gcd(problem.vector_size, columns, *offsets) if strides[0] == 1 else 1, strides)
+        kept = [Axis(columns // vector.size, tuple(stride * vector.size for stride in strides)), *outer]
+        widest = 64 // (vector.size * problem.dtype.itemsize) if problem.is_small(gpu) else _COLUMN_LANES
+        inner_lanes = min(next_power_of_two(kept[0].size), widest)
+    loads = _LOADS if vector.size == problem.vector_size else 2 * _LOADS
+    share = loads * (1 if problem.is_small(gpu) else _ROW_BATCHES)
+    term_lanes = min(next_power_of_two(ceil_div(terms, share)), _THREADS // inner_lanes)
+    blocks = ceil_div(problem.outputs // vector.size * term_lanes, _THREADS)
+    batch = term_lanes * loads
+    per_split = round_up(ceil_div(max(terms, 1), _splits(blocks, terms // batch, gpu)), batch)
+    return _Mapping(False, kept, reduced, vector, inner_lanes, term_lanes, blocks, per_split, loads)
+
+
+def _splits(blocks: int, batches_per_thread: int, gpu: Gpu) -> int:
+    """Idle SMs are worth shorter splits than an even last wave is."""
+    to_fill = min(gpu.sms * _RESIDENT_BLOCKS // blocks, 2 * batches_per_thread // _SPLIT_BATCHES)
+    to_balance = min(gpu.sms * _BLOCKS_PER_SM // blocks, batches_per_thread // _SPLIT_BATCHES)
+    return max(to_fill, to_balance, 1)
+
+
+def _launch(
+    problem: _Pass, mapping: _Mapping, target: Pointer, out_dtype: torch.dtype, splits: int, split_stride: int
+) -> Launch:
+    kept, reduced, vector = mapping.kept, mapping.reduced, mapping.vector
+    terms = math.prod(axis.size for axis in reduced)
+    reduced = reduced if terms else []
+    totals = 1 if mapping.along_runs else vector.size
+    config = problem.config(
+        out_dtype,
+        kThreads=_THREADS,
+        kLoads=mapping.loads,
+        kSize=vector.size,
+        kMasked=problem.where is not None,
+        kKeptRank=axes_rank(kept),
+        kReducedRank=axes_rank(reduced),
+    )
+    arguments: tuple[Argument, ...] = (
+        *(problem.source, problem.where or 0, target),
+        *(problem.outputs // totals, terms, mapping.terms_per_split, split_stride),
+        *(mapping.inner_lanes.bit_length() - 1, mapping.term_lanes.bit_length() - 1, vector.strides[1]),
+        *divisor(mapping.blocks_per_split),
+        *axes_words(kept, 3),
+        *axes_words(reduced, 3),
+        *(mapping.run_words if mapping.along_runs else (vector.strides[2],)),
+    )
+    header, name = ("runs", "ReduceRuns") if mapping.along_runs else ("strided", "ReduceStrided")
+    return Launch(
+        Kernel(f"reduce/{header}.cuh", name, config, _THREADS, _RESIDENT_BLOCKS),
+        mapping.blocks_per_split * splits,
+        arguments,
+        shared_bytes=_THREADS * totals * ACCUMULATORS.get(problem.dtype, problem.dtype).itemsize,
+    )
+
+
+def _floor_power_of_two(value: int) -> int:
+    return 1 << max(value.bit_length() - 1, 0)
