@@ -99,7 +99,7 @@ class Product:
         return lambda result: relative_error(widened(result), exact)
 
     def allowed_error(self, torch_error: float) -> float:
-        """The promise of docs/accuracy.md, with slack for a result so small that its error is mostly luck."""
+        """The documented promise, with slack for a result so small that its error is mostly luck."""
         if (rounding := ROUNDING_ERRORS.get(self.dtype.to_real())) is not None:
             promise = 1.2 * rounding + FLOAT32_ERROR + 2e-8 * self.k
         elif self.precision in PRECISION_ERRORS:
@@ -145,7 +145,9 @@ class Contraction:
         return []  # the lowering is einsum's own, so these compile at the first call
 
     def checker(self, a: torch.Tensor, b: torch.Tensor) -> Callable[[torch.Tensor], float]:
-        return functools.partial(relative_error, exact=torch.einsum(self.equation, a.cdouble(), b.cdouble()))
+        return functools.partial(
+            relative_error, exact=torch.einsum(self.equation, a.to(torch.complex128), b.to(torch.complex128))
+        )
 
     def allowed_error(self, torch_error: float) -> float:
         return max(torch_error, FLOAT32_ERROR)

@@ -31,7 +31,7 @@ MOST_CALLS = 16
 def cases(candidates: int = 8) -> Iterator[Case]:
     """100 seeded problems with log-uniform sizes, against torch and against the best of the candidate schedules."""
     for index, product in enumerate(problems()):
-        run, kernels = (functools.partial(function, product, candidates) for function in (_run, _kernels))
+        run, kernels = functools.partial(_run, product, candidates), functools.partial(_kernels, product, candidates)
         yield Case(f"#{index:02} {product}", run, kernels)
 
 

@@ -84,7 +84,7 @@ def _show_on_cpu(size: int | None, arch: str) -> None:
 
 def _errors(a: torch.Tensor, b: torch.Tensor) -> dict[str, float]:
     rows = slice(None, None, max(len(a) // _CHECKED_ROWS, 1))
-    exact = a[rows].cdouble() @ b.cdouble()
+    exact = a[rows].to(torch.complex128) @ b.to(torch.complex128)
     return {name: float((function(a, b)[rows] - exact).norm() / exact.norm()) for name, function in _FUNCTIONS.items()}
 
 

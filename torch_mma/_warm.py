@@ -5,6 +5,7 @@ import multiprocessing
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -52,7 +53,7 @@ def operands(kind: str, shape: Shape, layout: str, device: torch.device | str) -
 
 
 def kernels_for(
-    arch: str, kinds: Sequence[str], shapes: Sequence[Shape], layouts: Sequence[str], **controls: object
+    arch: str, kinds: Sequence[str], shapes: Sequence[Shape], layouts: Sequence[str], **controls: Any
 ) -> Iterator[Kernel]:
     """The kernels that products of every such kind, shape and layout launch on a typical GPU of `arch`."""
     for kind, shape, layout in itertools.product(kinds, shapes, layouts):
