@@ -1,17 +1,18 @@
-// Turns a flat index into offsets in several strided tensors at once. schedule/plan.py writes these structs.
+// Turns a flat index into offsets in several strided tensors at once. schedule/launch.py writes these structs.
 #pragma once
 
 #include <ptx/number.cuh>
 
 namespace torch_mma {
 
-// Division by a run-time constant, as one wide multiplication. Exact while (dividend + 1) * value < 2^64.
+// Division by a run-time constant, as one wide multiplication.
 struct Divisor {
   u64 value, reciprocal;  // reciprocal = (2^64 - 1) / value
 
   // Divides `index` in place and returns the remainder.
   TORCH_MMA_DEVICE u64 peel(u64& index) const {
-    const u64 quotient = ptx::multiply_high(index + 1, reciprocal), remainder = index - quotient * value;
+    u64 quotient = ptx::multiply_high(index, reciprocal), remainder = index - quotient * value;
+    if (remainder >= value) quotient++, remainder -= value;  // the estimate is at most one short
     index = quotient;
     return remainder;
   }

@@ -1,0 +1,58 @@
+// Real, complex and Gauss products as one idea: sums of signed products of real planes.
+#pragma once
+
+#include <primitives/base.cuh>
+
+namespace torch_mma {
+
+// kSign is -1 when just one operand is conjugated. The epilogue puts the remaining signs right.
+//
+//   planes of A, B   sums                                real        imaginary
+//   1, 1             a0 b0                               s0
+//   1, 2  or  2, 1   a0 b0;  a0 b1  or  a1 b0            s0          s1
+//   2, 2             a0 b0 - a1 b1;  a0 b1 + a1 b0       s0          s1
+//   3, 3 (Gauss)     a0 b0;  a1 b1;  a2 b2               s0 - s1     4 s2 - s0 - s1
+//
+// Gauss's third plane is (real + imaginary) / 2, halved so that it cannot overflow.
+template <int kPlanesA, int kPlanesB, int kSign>
+struct Algebra {
+  static constexpr bool kGauss = kPlanesA == 3;
+  static constexpr int kSums = larger(kPlanesA, kPlanesB);
+  static constexpr int kTerms = kPlanesA == 2 && kPlanesB == 2 ? 2 : 1;  // in each sum
+  static constexpr int kParts = smaller(kSums, 2);                       // of the result: real, imaginary
+
+  static TORCH_MMA_DEVICE constexpr int plane_a(int sum, int term) { return kTerms == 2 ? term : sum % kPlanesA; }
+  static TORCH_MMA_DEVICE constexpr int plane_b(int sum, int term) { return kTerms == 2 ? sum ^ term : sum % kPlanesB; }
+  static TORCH_MMA_DEVICE constexpr int sign(int sum, int term) { return term == 0 ? 1 : sum == 0 ? -kSign : kSign; }
+
+  // Adds a piece of one sum to the result.
+  static TORCH_MMA_DEVICE void fold(int sum, float piece, float& real, float& imag) {
+    if (sum == 0) real += piece;
+    if (sum == 1 && !kGauss) imag += piece;
+    if (sum == 1 && kGauss) real -= piece;
+    if (sum < 2 && kGauss) imag -= piece;
+    if (sum == 2) imag = fmaf(4, piece, imag);
+  }
+
+  // The result, from `kCount` accumulators that hold either whole sums or the folded parts.
+  template <int kCount, class Accumulator>
+  static TORCH_MMA_DEVICE Complex<float> result(Accumulator accumulator) {
+    const float s0 = accumulator(0), s1 = kCount > 1 ? accumulator(kCount > 1) : 0;
+    if constexpr (kCount == 3) return {s0 - s1, fmaf(4, accumulator(2), -s0) - s1};
+    return {s0, s1};
+  }
+};
+
+template <class Config>
+using AlgebraOf = Algebra<Config::A::kPlanes, Config::B::kPlanes, Config::kSign>;
+
+// A split number is high + low, and its product is low * high + high * low + high * high. The tensor core truncates as
+// it adds, so the small products go first, into a fresh accumulator that is then folded into the result.
+constexpr int kSplitProducts = 3;
+TORCH_MMA_DEVICE constexpr int level_a(int product) { return product == 0; }
+TORCH_MMA_DEVICE constexpr int level_b(int product) { return product == 1; }
+
+// Split float16 planes alternate along K: this many high halves, then their low halves.
+constexpr int kSplitRun = 16;
+
+}  // namespace torch_mma

@@ -1,0 +1,168 @@
+// The product on CUDA cores, for any strides and dtype. Each thread keeps a small block of the result in registers and
+// reads its operands straight from global memory, leaving their reuse to L1. The scheduler orders the threads so that
+// neighbours read neighbouring addresses, whether along rows, columns, K or a batch axis.
+#pragma once
+
+#include <gemm/algebra.cuh>
+#include <gemm/epilogue.cuh>
+#include <gemm/strided.cuh>
+#include <ptx/warp.cuh>
+
+namespace torch_mma {
+
+// The sum over each run of kLanes lanes, in a fixed order.
+template <int kLanes>
+TORCH_MMA_DEVICE float sum_lanes(float x) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    x += bit_cast<float>(ptx::shuffle_xor(bit_cast<u32>(x), distance));
+  }
+  return x;
+}
+
+// Calls body(item, lane, is_spare) with kLanes threads to an item. Spare threads repeat the last item, so that a warp
+// stays whole for its shuffles.
+template <int kThreads, int kLanes, class Body>
+TORCH_MMA_DEVICE void for_each_item(i64 items, Body body) {
+  constexpr int kItems = kThreads / kLanes;
+  for (i64 first = i64{ptx::block_index()} * kItems; first < items; first += i64{ptx::block_count()} * kItems) {
+    const i64 item = first + u32(ptx::thread_index()) / kLanes;
+    body(smaller(item, items - 1), int(u32(ptx::thread_index()) % kLanes), item >= items);
+  }
+}
+
+template <class Config>
+struct CoreGemm {
+  using Math = AlgebraOf<Config>;
+  static constexpr int kM = Config::kTileM, kN = Config::kTileN, kLanes = Config::kLanes;
+  static constexpr int kDepth = Config::kStepK;  // of K in one step; the lanes of an item take steps in turn
+  using Block = float[Math::kParts][kM][kN];
+
+  struct Params {
+    Strided<typename Config::A> a;
+    Strided<typename Config::B> b;
+    i64 guard_end;  // an axis that was cut into runs has ragged places from here on
+    Work<Config> work;
+    Epilogue<typename Config::Out> epilogue;
+  };
+
+  static TORCH_MMA_DEVICE void run(const Params& params) {
+    ptx::await_previous_kernel();
+    for_each_item<Config::kThreads, kLanes>(params.work.items_to_do(), [&](i64 item, int lane, bool is_spare) {
+      const Place place = params.work.axes.locate(item);
+      is_spare |= place[kGuard] >= params.guard_end;
+      // A block at the edge moves inwards and repeats a few of its neighbour's results, so no load needs a check.
+      const i64 row = smaller(place[kRow], params.epilogue.rows - kM);
+      const i64 column = smaller(place[kColumn], params.epilogue.columns - kN);
+      const i64 first = Config::kSliced ? params.work.first_step(place[kSlice]) : 0;
+      const i64 end = is_spare ? 0 : Config::kSliced ? params.work.first_step(place[kSlice] + 1) : params.work.k_steps;
+
+      Block total = {};
+      const auto a = params.a.from(place.offset + kA, row);
+      const auto b = params.b.from(place.offset + kB, column);
+      if constexpr (Config::kPieceSteps == 0) {
+        add_steps(total, a, b, first + lane, end);
+      } else {
+        // A long sum goes in pieces, so that its rounding errors grow more slowly.
+        for (i64 step = first + lane; step < end; step += Config::kPieceSteps * kLanes) {
+          Block piece = {};
+          add_steps(piece, a, b, step, smaller(end, step + Config::kPieceSteps * kLanes));
+          for_each_result([&](int part, int m, int n) { total[part][m][n] += piece[part][m][n]; });
+        }
+      }
+      for_each_result([&](int part, int m, int n) { total[part][m][n] = sum_lanes<kLanes>(total[part][m][n]); });
+      if (lane == 0 && !is_spare) write(total, params, place, row, column);
+    });
+  }
+
+ private:
+  using A = Strided<typename Config::A>;
+  using B = Strided<typename Config::B>;
+
+  template <class Body>
+  static TORCH_MMA_DEVICE void for_each_result(Body body) {
+#pragma unroll
+    for (int i = 0; i < Math::kParts * kM * kN; i++) body(i / (kM * kN), i / kN % kM, i % kN);
+  }
+
+  static TORCH_MMA_DEVICE void add_steps(Block& block, const A& a, const B& b, i64 step, i64 end) {
+#pragma unroll 1
+    for (; step + (Config::kUnroll - 1) * kLanes < end; step += Config::kUnroll * kLanes) {
+      add_some<Config::kUnroll>(block, a, b, step);
+    }
+    if constexpr (Config::kUnroll > 1) {
+#pragma unroll 1
+      for (; step < end; step += kLanes) add_some<1>(block, a, b, step);
+    }
+  }
+
+  // All loads come first, to be in flight together.
+  template <int kSteps>
+  static TORCH_MMA_DEVICE void add_some(Block& block, const A& a, const B& b, i64 step) {
+    float x[kSteps][Config::A::kPlanes][kM][kDepth], y[kSteps][Config::B::kPlanes][kN][kDepth];
+#pragma unroll
+    for (int s = 0; s < kSteps; s++)
+      a.read(x[s], (step + s * kLanes) * kDepth), b.read(y[s], (step + s * kLanes) * kDepth);
+#pragma unroll
+    for (int i = 0; i < kSteps * kDepth * Math::kTerms; i++) {
+      const int s = i / (kDepth * Math::kTerms), d = i / Math::kTerms % kDepth, term = i % Math::kTerms;
+      for_each_result([&](int sum, int m, int n) {
+        const float factor = x[s][Math::plane_a(sum, term)][m][d];
+        block[sum][m][n] =
+            fmaf(Math::sign(sum, term) < 0 ? -factor : factor, y[s][Math::plane_b(sum, term)][n][d], block[sum][m][n]);
+      });
+    }
+  }
+
+  static TORCH_MMA_DEVICE void write(const Block& block, const Params& params, const Place& place, i64 row,
+                                     i64 column) {
+#pragma unroll
+    for (int m = 0; m < kM; m++) {
+      Complex<float> results[kN];
+#pragma unroll
+      for (int n = 0; n < kN; n++) {
+        const auto x = Math::template result<Math::kParts>([&](int part) { return block[part][m][n]; });
+        results[n] = params.epilogue.finish(x, place, row + m, column + n);
+      }
+      params.epilogue.template store<true>(results, place, row + m, column);
+    }
+  }
+};
+
+// Ends a product whose K was sliced: adds the slices' float32 results in a fixed order, then runs the epilogue.
+template <class Config>
+struct JoinSlices {
+  static constexpr int kParts = Config::Out::kParts, kColumns = 4 / kParts, kLanes = Config::kLanes;
+
+  struct Params {
+    const float* slices;  // interleaved, with rows padded to whole vectors; the kA track moves through one slice
+    i64 slice_count, slice_stride, items;
+    Axes<Config::kRank, kTracks> axes;
+    Epilogue<typename Config::Out> epilogue;
+  };
+
+  static TORCH_MMA_DEVICE void run(const Params& params) {
+    ptx::await_previous_kernel();
+    for_each_item<Config::kThreads, kLanes>(params.items, [&](i64 item, int lane, bool is_spare) {
+      const Place place = params.axes.locate(item);
+      float total[4] = {};
+#pragma unroll 4
+      for (int slice = lane; slice < params.slice_count; slice += kLanes) {
+        const float* source = params.slices + slice * params.slice_stride + place[kA];
+        const auto piece = ptx::load_cache_global(reinterpret_cast<const Vector<float, 4>*>(source));
+#pragma unroll
+        for (int i = 0; i < 4; i++) total[i] += piece[i];
+      }
+      Complex<float> results[kColumns];
+#pragma unroll
+      for (int n = 0; n < kColumns; n++) {
+        const auto x = Complex<float>{sum_lanes<kLanes>(total[n * kParts]),
+                                      kParts == 2 ? sum_lanes<kLanes>(total[n * kParts + kParts - 1]) : 0};
+        results[n] = params.epilogue.finish(x, place, place[kRow], place[kColumn] + n);
+      }
+      if (lane == 0 && !is_spare) params.epilogue.store(results, place, place[kRow], place[kColumn]);
+    });
+  }
+};
+
+}  // namespace torch_mma

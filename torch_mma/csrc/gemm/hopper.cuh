@@ -1,0 +1,264 @@
+// The Hopper product: one warpgroup feeds a ring of shared-memory stages by TMA, one or two multiply with wgmma, and
+// each block works through many tiles. Blocks of a cluster each load a share of their common operand, for all.
+#pragma once
+
+#include <gemm/algebra.cuh>
+#include <gemm/hopper_store.cuh>
+#include <gemm/hopper_tile.cuh>
+#include <primitives/barrier.cuh>
+#include <ptx/wgmma.cuh>
+
+namespace torch_mma {
+
+template <class Config>
+struct HopperGemm {
+  using Math = AlgebraOf<Config>;
+  using Store = StagedStore<typename Config::Out, Config::kStoreBuffers, Config::kTmaStore>;
+  using TileA = SwizzledBoxes<Config::kTileM, Config::kTileK, Config::A::kKMajor, Config::kClusterN>;
+  using TileB = SwizzledBoxes<Config::kTileN, Config::kTileK, Config::B::kKMajor, Config::kClusterM>;
+
+  static constexpr int kGroupThreads = 128, kMacroM = 64, kMacroN = Config::kMacroN, kRegisters = kMacroN / 2;
+  static constexpr int kGroupsN = Config::kTileN / Config::kWarpN;
+  static constexpr int kConsumers = Config::kTileM / Config::kWarpM * kGroupsN;
+  static constexpr int kRepeatN = Config::kWarpN / kMacroN, kFragments = Config::kWarpM / kMacroM * kRepeatN;
+  static constexpr int kCluster = Config::kClusterM * Config::kClusterN;
+
+  // Gauss's sums share no planes, so each takes a stage of its own. Otherwise a stage holds all planes.
+  static constexpr int kPasses = Math::kGauss ? 3 : 1;
+  static constexpr int kPlanesA = Config::A::kPlanes / kPasses, kPlanesB = Config::B::kPlanes / kPasses;
+  static constexpr int kStageBytes = kPlanesA * TileA::kBytes + kPlanesB * TileB::kBytes;
+  static constexpr int kAccumulators = Config::kSplit ? Math::kParts : Math::kSums;
+  using Accumulators = float[kAccumulators][kFragments][kRegisters];
+
+  struct Params {
+    ptx::TensorMap a[Config::A::kPlanes], b[Config::B::kPlanes], out;
+    Work<Config> work;
+    TileOrder order;  // of clusters' tiles
+    Epilogue<typename Config::Out> epilogue;
+  };
+
+  struct Shared {
+    char stages[Config::kStages][kStageBytes];
+    char results[kConsumers * 4][Store::kBytes];
+    TransactionBarrier stage_full[Config::kStages];
+    ClusterBarrier stage_empty[Config::kStages];
+  };
+  static_assert(sizeof(Shared) == Config::kSharedBytes, "the scheduler must know the shared memory's size");
+
+  struct Ring {
+    u32 stage = 0, parity = 0;
+    TORCH_MMA_DEVICE void advance() {
+      if (++stage == Config::kStages) stage = 0, parity ^= 1;
+    }
+  };
+
+  static TORCH_MMA_DEVICE void run(const Params& params) {
+    Shared& shared = *reinterpret_cast<Shared*>(ptx::shared_memory());
+    // The shuffle tells the compiler that a warp's threads agree, which keeps descriptors in uniform registers.
+    const int thread = ptx::thread_index(), group = ptx::shuffle(thread / kGroupThreads, 0);
+    if (thread == 0) {
+      for (const ptx::TensorMap& map : params.a) ptx::tma_prefetch_map(map);
+      for (const ptx::TensorMap& map : params.b) ptx::tma_prefetch_map(map);
+      for (int stage = 0; stage < Config::kStages; stage++) {
+        shared.stage_full[stage].init(1);
+        shared.stage_empty[stage].init(kConsumers * kCluster);
+      }
+      ptx::fence_barrier_init();
+    }
+    kCluster > 1 ? ptx::sync_cluster() : ptx::sync_block();
+    ptx::await_previous_kernel();
+    const u32 tiles = params.work.items_to_do();
+
+    if (group == 0) {
+      if constexpr (kConsumers == 2) ptx::release_registers<40>();
+      if (thread == 0) produce(params, shared, tiles);
+    } else {
+      if constexpr (kConsumers == 2) ptx::claim_registers<232>();
+      consume(params, shared, tiles, group - 1);
+    }
+    // No block may leave while another can still arrive on its barriers.
+    if constexpr (kCluster > 1) ptx::sync_cluster();
+  }
+
+ private:
+  static TORCH_MMA_DEVICE int rank() { return ptx::block_index() % kCluster; }
+
+  // Calls body(tile) for this block's tiles, with row and column counted in elements.
+  template <class Body>
+  static TORCH_MMA_DEVICE void for_each_tile(const Params& params, u32 tiles, Body body) {
+    for (u32 index = ptx::block_index() / kCluster; index < tiles; index += ptx::block_count() / kCluster) {
+      Tile tile = params.order.tile(params.work, index);
+      tile.row = (tile.row * Config::kClusterM + rank() % Config::kClusterM) * Config::kTileM;
+      tile.column = (tile.column * Config::kClusterN + rank() % Config::kClusterN) * Config::kTileN;
+      body(tile);
+    }
+  }
+
+  static TORCH_MMA_DEVICE void produce(const Params& params, Shared& shared, u32 tiles) {
+    Ring ring;
+    for_each_tile(params, tiles, [&](const Tile& tile) {
+#pragma unroll 1
+      for (int step = tile.first_step; step < tile.first_step + tile.steps; step++) {
+#pragma unroll
+        for (int pass = 0; pass < kPasses; pass++, ring.advance()) {
+          char* stage = shared.stages[ring.stage];
+          TransactionBarrier& full = shared.stage_full[ring.stage];
+          shared.stage_empty[ring.stage].wait(ring.parity ^ 1);
+          full.arrive_and_expect(kStageBytes);
+#pragma unroll
+          for (int plane = pass; plane < pass + kPlanesA; plane++, stage += TileA::kBytes) {
+            TileA::load(stage, params.a[plane], full.state(), tile.row, step, tile.place[track(kA, plane)], rank());
+          }
+#pragma unroll
+          for (int plane = pass; plane < pass + kPlanesB; plane++, stage += TileB::kBytes) {
+            TileB::load(stage, params.b[plane], full.state(), tile.column, step, tile.place[track(kB, plane)], rank());
+          }
+        }
+      }
+    });
+  }
+
+  // A consumer's view of one stage.
+  struct Operands {
+    u64 a, b;
+
+    // Starts d = or += one sum's terms over 16 of K, which lie at k_a in A's planes and at k_b in B's.
+    template <int kSum>
+    TORCH_MMA_DEVICE void multiply(float (&d)[kRegisters], int fragment, int k_a, int k_b, bool accumulate) const {
+      static_for<Math::kTerms>([&](auto term) {
+        constexpr int kTerm = decltype(term)::kValue;
+        const int plane_a = Math::plane_a(kSum, kTerm) % kPlanesA, plane_b = Math::plane_b(kSum, kTerm) % kPlanesB;
+        ptx::wgmma<typename Config::Element, Math::sign(kSum, kTerm), Config::A::kKMajor, Config::B::kKMajor>(
+            d, TileA::moved(a, plane_a, fragment / kRepeatN * kMacroM, k_a),
+            TileB::moved(b, plane_b, fragment % kRepeatN * kMacroN, k_b), accumulate || kTerm > 0);
+      });
+    }
+  };
+
+  static TORCH_MMA_DEVICE void consume(const Params& params, Shared& shared, u32 tiles, int consumer) {
+    const int thread = ptx::thread_index() % kGroupThreads, warp = thread / kWarpSize;
+    const int first_row = consumer / kGroupsN * Config::kWarpM, first_column = consumer % kGroupsN * Config::kWarpN;
+    Store store(shared.results[consumer * 4 + warp]);
+    Ring ring;
+
+    const auto acquire = [&]() -> Operands {
+      const char* stage = shared.stages[ring.stage];
+      shared.stage_full[ring.stage].wait(ring.parity);
+      return {TileA::descriptor(stage, first_row), TileB::descriptor(stage + kPlanesA * TileA::kBytes, first_column)};
+    };
+    // A warpgroup's wgmma ends for all its warps at once, so one thread may speak for them to each block.
+    const auto release = [&](u32 stage) {
+      if constexpr (kCluster > 1) {
+        shared.stage_empty[stage].arrive(thread, thread < kCluster);
+      } else if (thread == 0) {
+        shared.stage_empty[stage].arrive();
+      }
+    };
+
+    for_each_tile(params, tiles, [&](const Tile& tile) {
+      Accumulators accumulators;
+      if constexpr (Config::kSplit) {
+        sum_in_pieces(accumulators, tile.steps, ring, acquire, release);
+      } else {
+        sum_in_place(accumulators, tile.steps, ring, acquire, release);
+      }
+      write(params, store, accumulators, tile.place, tile.row + first_row + warp * Store::kRows,
+            tile.column + first_column);
+    });
+    store.drain();
+  }
+
+  // One stage's products run while the next stage's are issued.
+  template <class Acquire, class Release>
+  static TORCH_MMA_DEVICE void sum_in_place(Accumulators& sums, int steps, Ring& ring, Acquire acquire,
+                                            Release release) {
+    u32 previous = 0;
+#pragma unroll 1
+    for (int step = 0; step < steps; step++) {
+      static_for<kPasses>([&](auto pass) {
+        const Operands operands = acquire();
+        ptx::wgmma_fence();
+#pragma unroll
+        for (int k = 0; k < Config::kTileK; k += 16) {
+          static_for<Math::kSums / kPasses>([&](auto index) {
+            constexpr int kSum = decltype(pass)::kValue + decltype(index)::kValue;
+#pragma unroll
+            for (int f = 0; f < kFragments; f++) operands.template multiply<kSum>(sums[kSum][f], f, k, k, step || k);
+          });
+        }
+        ptx::wgmma_commit();
+        ptx::wgmma_wait<1>();
+        if (step > 0 || decltype(pass)::kValue > 0) release(previous);
+        previous = ring.stage;
+        ring.advance();
+      });
+    }
+    ptx::wgmma_wait<0>();
+    release(previous);
+#pragma unroll
+    for (int i = 0; i < kAccumulators * kFragments; i++) ptx::pin(sums[i / kFragments][i % kFragments]);
+  }
+
+  // Each stage's sums start afresh and are folded in by the CUDA cores, while the other consumer has the tensor cores.
+  template <class Acquire, class Release>
+  static TORCH_MMA_DEVICE void sum_in_pieces(Accumulators& parts, int steps, Ring& ring, Acquire acquire,
+                                             Release release) {
+#pragma unroll
+    for (int i = 0; i < kAccumulators * kFragments * kRegisters; i++) {
+      parts[i / kRegisters / kFragments][i / kRegisters % kFragments][i % kRegisters] = 0;
+    }
+    float piece[kRegisters];
+#pragma unroll 1
+    for (int step = 0; step < steps; step++) {
+      Operands operands;
+      static_for<Math::kSums>([&](auto sum) {
+        constexpr int kSum = decltype(sum)::kValue;
+        if (Math::kGauss || kSum == 0) operands = acquire();
+#pragma unroll
+        for (int f = 0; f < kFragments; f++) {
+          ptx::wgmma_fence();
+#pragma unroll
+          for (int product = 0; product < kSplitProducts; product++) {
+#pragma unroll
+            for (int k = 0; k < Config::kTileK; k += 2 * kSplitRun) {
+              operands.template multiply<kSum>(piece, f, k + level_a(product) * kSplitRun,
+                                               k + level_b(product) * kSplitRun, product || k);
+            }
+          }
+          ptx::wgmma_commit();
+          ptx::wgmma_wait<0>();
+          ptx::pin(piece);
+          if (f == kFragments - 1 && (Math::kGauss || kSum == Math::kSums - 1)) {
+            release(ring.stage);
+            ring.advance();
+          }
+#pragma unroll
+          for (int i = 0; i < kRegisters; i++)
+            Math::fold(kSum, piece[i], parts[0][f][i], parts[kAccumulators - 1][f][i]);
+          ptx::pin(parts[0][f]);
+          ptx::pin(parts[kAccumulators - 1][f]);
+        }
+      });
+    }
+  }
+
+  // `row` and `column` are the corner of the warp's 16 rows in its first fragment.
+  static TORCH_MMA_DEVICE void write(const Params& params, Store& store, const Accumulators& accumulators,
+                                     const Place& place, int row, int column) {
+    const int lane = ptx::thread_index() % kWarpSize;
+#pragma unroll
+    for (int f = 0; f < kFragments; f++) {
+      const int top = row + f / kRepeatN * kMacroM, left = column + f % kRepeatN * kMacroN;
+      Complex<float> results[kRegisters];
+#pragma unroll
+      for (int i = 0; i < kRegisters; i++) {
+        const auto x = Math::template result<kAccumulators>([&](int which) { return accumulators[which][f][i]; });
+        results[i] =
+            params.epilogue.finish(x, place, top + lane / 4 + i / 2 % 2 * 8, left + i / 4 * 8 + lane % 4 * 2 + i % 2);
+      }
+      store.write(results, params.epilogue, params.out, place, top, left);
+    }
+  }
+};
+
+}  // namespace torch_mma

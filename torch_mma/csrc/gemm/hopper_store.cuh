@@ -1,0 +1,91 @@
+// Takes a warp's results to global memory through shared memory, so that whole lines are written.
+#pragma once
+
+#include <gemm/epilogue.cuh>
+#include <ptx/barrier.cuh>
+#include <ptx/tma.cuh>
+#include <ptx/warp.cuh>
+
+namespace torch_mma {
+
+// A warp has kBuffers swizzled buffers of 16 rows by 128 bytes to itself, so it waits for no other warp. With kTma a
+// buffer leaves while the warp goes on, and the kOut track and the plane stride count the map's third coordinate.
+// Without, the warp copies it out number by number, to any strides and alignment.
+template <class Out, int kBuffers, bool kTma>
+class StagedStore {
+  using Writer = Epilogue<Out>;
+  using Number = Vector<typename Out::Element, Writer::kWidth>;
+  static constexpr int kLineBytes = 128, kColumns = kLineBytes / sizeof(Number);
+
+ public:
+  static constexpr int kRows = 16, kBytes = kBuffers * kRows * kLineBytes;
+
+  explicit TORCH_MMA_DEVICE StagedStore(char* buffers) : buffers_(buffers) {}
+
+  // `results` is in the order of wgmma's accumulator.
+  template <int kCount>
+  TORCH_MMA_DEVICE void write(const Complex<float> (&results)[kCount], const Writer& writer, const ptx::TensorMap& map,
+                              const Place& place, int row, int column) {
+    static_assert(!kTma || 2 * kCount % kColumns == 0, "TMA would write a partial buffer over the next tile");
+#pragma unroll
+    for (int left = 0; left < 2 * kCount; left += kColumns) {
+      const int width = smaller(kColumns, 2 * kCount - left);
+#pragma unroll
+      for (int plane = 0; plane < Writer::kPlanes; plane++) {
+        char* buffer = next_buffer();
+#pragma unroll
+        for (int i = 0; i < width / 2; i += 2) {
+          const auto pair = Writer::template round<2>(results + left / 2 + i, plane);
+          Number* target = at(buffer, lane() / 4 + i / 2 % 2 * 8, i / 4 * 8 + lane() % 4 * 2);
+          ptx::store(reinterpret_cast<Vector<typename Out::Element, 2 * Writer::kWidth>*>(target), pair);
+        }
+        if constexpr (kTma) ptx::fence_async_proxy();
+        ptx::sync_warp();
+        if constexpr (kTma) {
+          if (lane() == 0) ptx::tma_store(map, buffer, column + left, row, place[kOut] + plane * writer.plane_stride);
+        } else {
+          copy_out(buffer, writer.address(place, plane, row, column + left), writer, int(writer.rows) - row,
+                   smaller(width, int(writer.columns) - column - left));
+        }
+      }
+    }
+  }
+
+  // Shared memory must outlive the stores that read it.
+  TORCH_MMA_DEVICE void drain() {
+    if (kTma && lane() == 0) ptx::tma_store_wait<0>();
+  }
+
+ private:
+  static TORCH_MMA_DEVICE u32 lane() { return ptx::thread_index() & kLaneIndexBits; }
+
+  static TORCH_MMA_DEVICE Number* at(char* buffer, u32 row, u32 column) {
+    return reinterpret_cast<Number*>(buffer + row * kLineBytes + (column * u32{sizeof(Number)} ^ row % 8 * 16));
+  }
+
+  TORCH_MMA_DEVICE char* next_buffer() {
+    if (kTma && lane() == 0) ptx::tma_store_wait<kBuffers - 1>();
+    ptx::sync_warp();
+    return buffers_ + used_++ % kBuffers * kRows * kLineBytes;
+  }
+
+  static TORCH_MMA_DEVICE void copy_out(char* buffer, typename Out::Element* corner, const Writer& writer, int rows,
+                                        int columns) {
+    constexpr int kLanesAcross = smaller(kColumns, kWarpSize);
+#pragma unroll 1
+    for (int column = lane() % kLanesAcross; column < columns; column += kLanesAcross) {
+      auto* top = corner + column * writer.column_stride;
+#pragma unroll
+      for (int i = 0; i < kRows; i += kWarpSize / kLanesAcross) {
+        const int row = i + lane() / kLanesAcross;
+        const Number number = ptx::load(at(buffer, row, column));
+        if (row < rows) ptx::store(reinterpret_cast<Number*>(top + row * writer.row_stride), number);
+      }
+    }
+  }
+
+  char* buffers_;
+  u32 used_ = 0;
+};
+
+}  // namespace torch_mma

@@ -1,0 +1,63 @@
+// How a product is dealt out: to batches, to slices of K, and to tiles. schedule/work.py writes these structs.
+#pragma once
+
+#include <primitives/axes.cuh>
+#include <ptx/io.cuh>
+
+namespace torch_mma {
+
+// What moves along a product's outer axes: offsets into tensors, then plain positions.
+enum Track { kA = 0, kB = 2, kOut = 4, kAddend, kScaleA, kScaleB, kSlice, kRow, kColumn, kGuard, kTracks };
+using Place = Offsets<kTracks>;
+
+// An operand has a track for each of its first two planes. Gauss's third lies like the first.
+TORCH_MMA_DEVICE constexpr int track(Track operand, int plane) { return operand + plane % 2; }
+
+// Packing raises a flag when float16 cannot hold the inputs. Two kernels are launched, and the flag picks one.
+enum Gate { kAlways, kIfInRange, kIfOutOfRange };
+
+template <class Config>
+struct Work {
+  i64 items;    // tiles, or threads' shares
+  i64 k_steps;  // in all of K
+  Divisor slices;
+  Axes<Config::kRank, kTracks> axes;
+  const u32* range_flag;
+
+  TORCH_MMA_DEVICE i64 items_to_do() const {
+    if constexpr (Config::kGate == kAlways) return items;
+    return (ptx::load_cache_global(range_flag) != 0) == (Config::kGate == kIfOutOfRange) ? items : 0;
+  }
+
+  TORCH_MMA_DEVICE i64 first_step(i64 slice) const {
+    u64 step = slice * k_steps;
+    slices.peel(step);
+    return step;
+  }
+};
+
+struct Tile {
+  int row, column;  // counted in tiles
+  int first_step, steps;
+  Place place;
+};
+
+// Tiles that run at the same time should form a near-square patch, so that they share operands in L2. They go down
+// bands of a few rows, column by column, and every other band runs backwards.
+struct TileOrder {
+  Divisor tiles, band_tiles, band_rows, last_band_rows;
+  i64 whole_bands, columns;
+
+  template <class Config>
+  TORCH_MMA_DEVICE Tile tile(const Work<Config>& work, u64 index) const {
+    u64 band = tiles.peel(index);
+    u64 column = band_tiles.peel(band);
+    const Divisor rows = i64(band) < whole_bands ? band_rows : last_band_rows;
+    const int row = band * band_rows.value + rows.peel(column);
+    const Place place = work.axes.locate(index);
+    const int first = work.first_step(place[kSlice]), end = work.first_step(place[kSlice] + 1);
+    return {row, int(band % 2 ? columns - 1 - column : column), first, end - first, place};
+  }
+};
+
+}  // namespace torch_mma

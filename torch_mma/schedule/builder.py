@@ -1,0 +1,109 @@
+"""MmaBuilder: makes checked MmaOptions, and pins them on nodes of torch.fx graphs."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from .options import (
+    GemmTile,
+    LoadStoreOpType,
+    MacroType,
+    MatMulTileOptions,
+    MmaInputLayout,
+    MmaOptions,
+    Operand,
+    ld_matrix,
+)
+from .rules import check_options
+
+
+class MmaBuilder:
+    """Each setter changes the builder and returns it. Without tiles, it takes ones that suit the macro."""
+
+    def __init__(self, macro: MacroType, tiles: MatMulTileOptions | None = None) -> None:
+        _expect("macro", macro, MacroType)
+        if macro is MacroType.NO_MMA:
+            raise ValueError("MmaBuilder needs a tensor-core macro, and NO_MMA is none")
+        if tiles is not None:
+            _expect("tiles", tiles, MatMulTileOptions)
+            for name, tile in tiles._asdict().items():
+                for size in _expect(name, tile, GemmTile):
+                    _expect(f"each size of {name}", size, int)
+        self._options = MmaOptions(macro, tiles or _default_tiles(macro))
+
+    def layout(self, layout: MmaInputLayout | None) -> MmaBuilder:
+        return self._set(operand_layout=layout if layout is None else _expect("layout", layout, MmaInputLayout))
+
+    def operand(self, operand: Operand) -> MmaBuilder:
+        return self._set(operand=_expect("operand", operand, Operand))
+
+    def stages(self, stages: int) -> MmaBuilder:
+        """How many tiles of each operand shared memory holds."""
+        return self._set(stages=_expect("stages", stages, int))
+
+    def cluster(self, m: int, n: int) -> MmaBuilder:
+        """On Hopper, how many neighbouring blocks along M and N share their loads."""
+        return self._set(cluster=(_expect("m", m, int), _expect("n", n, int)))
+
+    def split_k(self, slices: int) -> MmaBuilder:
+        """Into how many slices K is cut. A second kernel adds their results in a fixed order."""
+        return self._set(split_k=_expect("slices", slices, int))
+
+    def ld_matrix(self) -> LoadStoreOpType:
+        """The ldmatrix that reads the current operand in the current layout."""
+        return ld_matrix(self._options.macro, self._options.operand_layout, self._options.operand)
+
+    def build(self) -> MmaOptions:
+        check_options(self._options)
+        return self._options
+
+    def accumulator(self, node: torch.fx.Node) -> MmaBuilder:
+        """Records a matmul node, for `MmaOptions.mma_op`."""
+        _operands(node)
+        return self._set(_node=node)
+
+    def configure_mma(self, node: torch.fx.Node) -> MmaBuilder:
+        """Makes a matmul node call this package's op with these options, and regenerates its module's code."""
+        operands, options = _operands(node), str(self.build())
+        ours = torch.ops.torch_mma.matmul.default
+        node.args, node.kwargs = operands, {**(node.kwargs if node.target is ours else {}), "options": options}
+        node.op, node.target = "call_function", ours
+        if node.graph.owning_module is not None:
+            node.graph.owning_module.recompile()
+        return self
+
+    def _set(self, **changes: Any) -> MmaBuilder:
+        self._options = replace(self._options, **changes)
+        return self
+
+
+def _expect(name: str, value: Any, kind: type) -> Any:
+    if not isinstance(value, kind) or isinstance(value, bool):
+        raise TypeError(f"{name} must be of type {kind.__name__}, not {type(value).__name__}")
+    return value
+
+
+def _default_tiles(macro: MacroType) -> MatMulTileOptions:
+    instruction = macro.instruction_tile
+    if macro.is_hopper:
+        return MatMulTileOptions(GemmTile(128, instruction.n, 64), GemmTile(64, instruction.n, 64), instruction)
+    if macro._is_tf32:
+        return MatMulTileOptions(GemmTile(64, 64, 16), GemmTile(32, 32, 16), instruction)
+    return MatMulTileOptions(GemmTile(128, 128, 32), GemmTile(64, 32, 32), instruction)
+
+
+def _operands(node: torch.fx.Node) -> tuple[Any, ...]:
+    """The two factors of a matmul node."""
+    _expect("node", node, torch.fx.Node)
+    packets = (torch.ops.aten.mm, torch.ops.aten.bmm, torch.ops.aten.matmul, torch.ops.torch_mma.matmul)
+    functions = (torch.matmul, torch.mm, torch.bmm, operator.matmul, *packets, *(packet.default for packet in packets))
+    targets = {"call_function": functions, "call_method": ("matmul", "mm", "bmm")}.get(node.op, ())
+    named = [node.kwargs[name] for name in ("input", "self", "a", "other", "mat2", "b") if name in node.kwargs]
+    operands = (*node.args, *named)
+    if node.target not in targets or len(operands) != 2 or node.kwargs.get("out") is not None:
+        raise ValueError(f"node {node.name!r} ({node.op} {node.target}) is not a plain matmul of two operands")
+    return operands

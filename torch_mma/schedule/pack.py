@@ -1,0 +1,216 @@
+"""Schedules of csrc/gemm/pack.cuh: which operands need packing, what that costs, and the launches."""
+
+import math
+from typing import NamedTuple
+
+from . import cost, work
+from .gpu import Gpu
+from .hopper import batch_coordinate
+from .launch import (
+    CUDA_TYPES,
+    Argument,
+    Axis,
+    Config,
+    Kernel,
+    Launch,
+    Pointer,
+    Workspace,
+    axes_rank,
+    axes_words,
+    ceil_div,
+    merge_axes,
+    round_up,
+)
+from .options import MmaInputLayout, Operand, is_k_major, layout_of
+from .problem import Matrix, Plane, Problem
+from .recipe import Recipe, Route
+
+THREADS = 256
+RESIDENT_BLOCKS = 3
+STRIP_BYTES = 64  # that a block reads side by side, when it must own whole rows that do not lie along memory
+GROUP = 8  # of K, that a thread packs at once
+START_SECONDS = 2.0e-6
+RANGE_CHECK_SECONDS = 5.0e-6  # clearing the record, judging it, and the launch that then has nothing to do
+ROUND_SECONDS = 0.8e-6
+
+_RECORD_HEADER_WORDS = 2
+_TRACKS = 6  # two source planes, the target, the scales, the record, the first group
+
+
+def layout_for(problem: Problem, recipe: Recipe) -> MmaInputLayout:
+    """The layout in which the operands need the least moving. Scaled rows are always packed along K."""
+    if recipe.route is Route.PACKED and recipe.scaled:
+        return MmaInputLayout.TN
+    return layout_of(problem.a.is_row_major, problem.b.is_row_major)
+
+
+def is_needed(matrix: Matrix, batch: tuple[int, ...], k_major: bool, recipe: Recipe) -> bool:
+    if recipe.route is not Route.PLANES:
+        return recipe.route is Route.PACKED
+    if recipe.gauss or matrix.width == 2 or matrix.vector(k_major) < GROUP:
+        return True
+    lines = matrix if k_major else matrix.transposed()
+    return any(
+        (lines.rows > 1 and not plane.row_stride) or batch_coordinate(plane.batch_strides, batch)[1] >= 2**31
+        for plane in lines.planes
+    )
+
+
+def _pitch(length: int) -> int:
+    """Long lines start on cache lines."""
+    return round_up(length, 64 if length >= 512 else GROUP)
+
+
+def packed_bytes(matrix: Matrix, batch: tuple[int, ...], k_major: bool, recipe: Recipe) -> int:
+    depth = round_up(recipe.depth(matrix.columns), GROUP)
+    plane = matrix.rows * _pitch(depth) if k_major else depth * _pitch(matrix.rows)
+    planes = 3 if recipe.gauss else matrix.parts
+    return matrix.batches(batch) * (2 * planes * plane + recipe.scaled * (4 * matrix.rows + depth))
+
+
+def seconds(matrices: list[tuple[Matrix, int]], batch: tuple[int, ...], recipe: Recipe, gpu: Gpu) -> float:
+    """For packing these matrices into so many bytes each."""
+    traffic = rounds = 0.0
+    for matrix, packed in matrices:
+        traffic += packed + matrix.bytes(batch) * (1 if matrix.is_row_major or not recipe.scaled else 1.5)
+        if recipe.scaled:
+            rounds = max(rounds, 2 * matrix.columns / GROUP / (THREADS if matrix.is_row_major else THREADS / 4))
+    moving = traffic / (cost.MEMORY_EFFICIENCY * gpu.memory_bytes_per_second)
+    return START_SECONDS + recipe.scaled * RANGE_CHECK_SECONDS + math.hypot(moving, rounds * ROUND_SECONDS)
+
+
+class Packing(NamedTuple):
+    problem: Problem  # on the packed operands
+    launches: list[Launch]
+    range_flag: Pointer | None
+
+
+class _Job(NamedTuple):
+    config: Config
+    words: tuple[Argument, ...]
+    blocks: int
+    shared_bytes: int
+
+
+def pack(problem: Problem, layout: MmaInputLayout | None, recipe: Recipe, workspace: Workspace) -> Packing:
+    operands, jobs, record_words = [problem.a, problem.b], [], 0
+    for i, operand in enumerate((Operand.A, Operand.B)):
+        matrix, k_major = operands[i], is_k_major(layout, operand)
+        if not is_needed(matrix, problem.batch, k_major, recipe):
+            continue
+        if k_major or recipe.scaled:
+            operands[i], job = _job(matrix, problem.batch, k_major, recipe, workspace, record_words)
+        else:  # without scales, rows and K can trade places
+            packed, job = _job(matrix.transposed(), problem.batch, True, recipe, workspace, 0)
+            operands[i] = packed.transposed()
+        jobs.append(job)
+        record_words += matrix.batches(problem.batch) * _groups(matrix, recipe)
+    if not jobs:
+        return Packing(problem, [], None)
+
+    launches, record = [], None
+    if recipe.scaled:
+        words = _RECORD_HEADER_WORDS + record_words
+        record = workspace.take(4 * words)
+        clear = Kernel("gemm/pack.cuh", "Clear", Config.of(kThreads=THREADS), THREADS)
+        launches.append(Launch(clear, ceil_div(words, THREADS), (record, words)))
+    first, second = jobs[0], jobs[-1]
+    config = Config.of(First=first.config, Second=second.config, kThreads=THREADS)
+    launches.append(
+        Launch(
+            Kernel("gemm/pack.cuh", "Pack", config, THREADS, RESIDENT_BLOCKS),
+            sum(job.blocks for job in jobs),
+            (*first.words, *second.words, first.blocks, record or 0, record_words),
+            max(job.shared_bytes for job in jobs),
+        )
+    )
+    return Packing(problem._replace(a=operands[0], b=operands[1]), launches, record)
+
+
+def _groups(matrix: Matrix, recipe: Recipe) -> int:
+    return ceil_div(recipe.depth(matrix.columns) // recipe.depth_factor, GROUP)
+
+
+def _job(
+    matrix: Matrix, batch: tuple[int, ...], k_major: bool, recipe: Recipe, workspace: Workspace, first_record: int
+) -> tuple[Matrix, _Job]:
+    rows, groups, batches = matrix.rows, _groups(matrix, recipe), matrix.batches(batch)
+    depth, planes = groups * GROUP * recipe.depth_factor, 3 if recipe.gauss else matrix.parts
+    row_stride, k_stride = (_pitch(depth), 1) if k_major else (1, _pitch(rows))
+    matrix_elements = rows * row_stride if k_major else depth * k_stride
+    target = workspace.take(2 * planes * batches * matrix_elements)
+    scales = workspace.take(4 * batches * rows) if recipe.scaled else None
+
+    # A broadcast batch axis stays one: each different matrix is packed once.
+    first, last = matrix.planes[0], matrix.planes[-1]
+    axes, steps, step = [Axis(rows, (first.row_stride, last.row_stride, row_stride, 1, 0, 0))], [], 1
+    for size, *strides in zip(batch, first.batch_strides, last.batch_strides):
+        steps.append(step if any(strides) else 0)
+        if any(strides):
+            axes.append(Axis(size, (*strides, step * matrix_elements, step * rows, step * groups, 0)))
+            step *= size
+    axes = merge_axes(sorted(axes, key=lambda axis: axis.strides[0])) or axes[:1]
+
+    # Neighbouring threads go along K, or else along the axis of least stride, whose steps are then the source's rows.
+    across = axes[0]
+    rows_fastest = across.size > 1 and (0 < across.strides[0] < first.column_stride or matrix.columns == 1)
+    source = matrix._replace(
+        rows=across.size,
+        planes=tuple(
+            plane._replace(row_stride=across.strides[i], batch_strides=tuple(axis.strides[i] for axis in axes[1:]))
+            for i, plane in enumerate(matrix.planes)
+        ),
+    )
+    vector_rows = work.dividing_vector(source, False, 4 // matrix.parts) if rows_fastest else 1
+    vector_k = 1 if rows_fastest else source.vector(True)
+    axes[0] = Axis(across.size // vector_rows, tuple(vector_rows * stride for stride in across.strides))
+    most_lanes = THREADS
+    if rows_fastest:
+        most_lanes = THREADS * vector_rows * matrix.number_bytes // STRIP_BYTES if recipe.scaled else 8
+    lanes = max(count for count in (1, 4, 32, 128, most_lanes) if count <= min(max(groups, 1), most_lanes))
+    groups_per_strip = groups if recipe.scaled else 2 * lanes
+    if groups_per_strip < groups:
+        along_k = Axis(ceil_div(groups, groups_per_strip), (0, 0, 0, 0, 0, groups_per_strip))
+        axes.insert(1 if rows_fastest else 0, along_k)
+    strips = math.prod(axis.size for axis in axes)
+
+    config = Config.of(
+        Source=work.source_config(source, vector_rows, vector_k),
+        Packed=CUDA_TYPES[recipe.element],
+        kPlanes=planes,
+        kScaled=recipe.scaled,
+        kSplit=recipe.split,
+        kKMajor=k_major,
+        kLanesK=lanes,
+        kRowsFastest=rows_fastest,
+        kRowsAreBatches=vector_rows > 1 and across.strides[4] > 0,
+        kRank=axes_rank(axes),
+    )
+    words = (
+        *work.source_words(source),
+        *(
+            target,
+            scales or 0,
+            across.strides[2],
+            k_stride,
+            batches * matrix_elements,
+            *across.strides[3:5],
+            first_record,
+        ),
+        *(matrix.columns, groups, groups_per_strip, strips, work.float_pair(*matrix.signs)),
+        *axes_words(axes, _TRACKS),
+    )
+    batch_strides = tuple(step * matrix_elements for step in steps)
+    packed = Matrix(
+        recipe.element,
+        1,
+        tuple(
+            Plane(target.moved(2 * i * batches * matrix_elements), 0, row_stride, k_stride, batch_strides)
+            for i in range(planes)
+        ),
+        rows,
+        recipe.depth(matrix.columns),
+        scales=scales and Plane(scales, 0, 1, 0, tuple(step * rows for step in steps)),
+    )
+    shared_bytes = 8 * vector_rows * THREADS // lanes if recipe.scaled else 0
+    return packed, _Job(config, words, ceil_div(strips * lanes, THREADS), shared_bytes)

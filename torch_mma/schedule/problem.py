@@ -1,0 +1,201 @@
+"""A product call, reduced to matrices with strides: no 1-D operands, no broadcasting, and as few batch axes as can be."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from .launch import OUTPUT_SLOT, VECTOR_BYTES, Axis, Pointer, Scalar, View, merge_axes
+from .options import MmaOptions
+from .plan import Output
+
+MAX_ELEMENTS = 2**38
+MAX_BATCH_AXES = 25
+
+_REAL_DTYPES = {torch.complex32: torch.float16, torch.complex64: torch.float32}
+
+
+class ProductCall(NamedTuple):
+    """alpha * a @ b + beta * addend, already checked. Shapes follow torch.matmul: 1-D operands and broadcasting."""
+
+    a: tuple[View, ...]  # one tensor, or the planes (re, im) of equal shape; a conjugate is `neg` on the second
+    b: tuple[View, ...]  # planar if `a` is; the result then has a leading axis of 2
+    out_dtype: torch.dtype  # of the result tensor: real for planes
+    precision: str  # "highest", "high" or "medium"
+    gauss: bool = False
+    options: MmaOptions | None = None
+    addend: View | None = None  # broadcasts to the result; any supported dtype, complex only if the result is
+    alpha: Scalar | None = None  # None: 1
+    beta: Scalar | None = None  # None: 1. For 0, leave the addend out
+    out_order: tuple[int, ...] | None = None  # the result's dimensions in memory, outermost first; None: contiguous
+
+
+class Plane(NamedTuple):
+    """One tensor of a Matrix. Strides count real elements, and are 0 along axes of size 1."""
+
+    pointer: Pointer
+    misalignment: int
+    row_stride: int
+    column_stride: int
+    batch_strides: tuple[int, ...]
+
+
+class Matrix(NamedTuple):
+    """A batch of real or complex matrices. An operand's columns run along K, so B's rows run along N."""
+
+    dtype: torch.dtype  # real
+    width: int  # elements in a number: 2 if interleaved
+    planes: tuple[Plane, ...]
+    rows: int
+    columns: int
+    signs: tuple[int, int] = (1, 1)  # of the real and imaginary parts
+    scales: Plane | None = None  # packing's factor for each row
+
+    @property
+    def parts(self) -> int:
+        return self.width * len(self.planes)
+
+    @property
+    def number_bytes(self) -> int:
+        """Of one number in one plane."""
+        return self.width * self.dtype.itemsize
+
+    @property
+    def is_row_major(self) -> bool:
+        plane = self.planes[0]
+        if not plane.column_stride:
+            return plane.row_stride != self.width
+        if not plane.row_stride:
+            return plane.column_stride == self.width
+        return plane.column_stride <= plane.row_stride
+
+    def transposed(self) -> Matrix:
+        planes = tuple(
+            Plane(p.pointer, p.misalignment, p.column_stride, p.row_stride, p.batch_strides) for p in self.planes
+        )
+        return Matrix(self.dtype, self.width, planes, self.columns, self.rows, self.signs)
+
+    def vector(self, row_major: bool) -> int:
+        """How many numbers along a row (or a column) lie together in an aligned vector, wherever it starts."""
+        alignment = VECTOR_BYTES
+        for plane in self.planes:
+            along, across = (plane.column_stride, plane.row_stride)[:: 1 if row_major else -1]
+            if along != self.width and (self.columns if row_major else self.rows) > 1:
+                return 1
+            strides = math.gcd(across, *plane.batch_strides) * self.dtype.itemsize
+            alignment = math.gcd(alignment, plane.misalignment, strides)
+        return alignment // self.number_bytes
+
+    def batches(self, batch: tuple[int, ...]) -> int:
+        """How many different matrices there are."""
+        return math.prod(size for i, size in enumerate(batch) if any(p.batch_strides[i] for p in self.planes))
+
+    def bytes(self, batch: tuple[int, ...]) -> int:
+        """Of its different elements."""
+        plane = self.planes[0]
+        numbers = (self.rows if plane.row_stride else 1) * (self.columns if plane.column_stride else 1)
+        return self.batches(batch) * numbers * self.parts * self.dtype.itemsize
+
+
+class Problem(NamedTuple):
+    batch: tuple[int, ...]  # the first runs fastest
+    a: Matrix
+    b: Matrix
+    out: Matrix
+    addend: Matrix | None = None
+    alpha: Scalar | None = None
+    beta: Scalar | None = None
+    slices: int = 1  # of K. If above 1, they are the last batch axis
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        """(batches, M, N, K)."""
+        return math.prod(self.batch), self.out.rows, self.out.columns, self.a.columns
+
+    def transposed(self) -> Problem:
+        addend = self.addend and self.addend.transposed()
+        return self._replace(a=self.b, b=self.a, out=self.out.transposed(), addend=addend)
+
+
+def output_of(call: ProductCall) -> Output:
+    a, b = call.a[0].sizes, call.b[0].sizes
+    rank = max(len(a), len(b)) - 2
+    left, right = (((1,) * rank + sizes[:-2])[-rank:] if rank > 0 else () for sizes in (a, b))
+    batch = tuple(y if x == 1 else x for x, y in zip(left, right))
+    sizes = (2,) * (len(call.a) == 2) + batch + a[-2:-1] + b[1:][-1:]
+    for name, shape in (("a matrix of a", a[-2:]), ("a matrix of b", b[-2:]), ("the result", sizes)):
+        if math.prod(shape) > MAX_ELEMENTS:
+            raise ValueError(f"{name} has shape {list(shape)}, which is over the limit of 2**38 elements")
+    return Output.dense(call.out_dtype, sizes, call.out_order)
+
+
+def problem_of(call: ProductCall, output: Output) -> Problem:
+    """For a result that is not empty."""
+    planar = len(call.a) == 2
+    sizes = output.sizes[planar:]
+    has_m, has_n = len(call.a[0].sizes) > 1, len(call.b[0].sizes) > 1
+    rank = len(sizes) - has_m - has_n
+    m, n, k = sizes[rank] if has_m else 1, sizes[-1] if has_n else 1, call.a[0].sizes[-1]
+
+    def strides(view: View, rows: bool, columns: bool) -> list[int]:
+        """Along the batch axes, rows and columns, of which `view` may lack the last two."""
+        width = 2 if view.dtype.is_complex else 1
+        own = [0 if size == 1 else stride * width for size, stride in zip(view.sizes, view.strides)]
+        own = [0] * (rank + rows + columns - len(own)) + own
+        return [*own[:rank], own[rank] if rows else 0, own[-1] if columns else 0]
+
+    out = View(OUTPUT_SLOT, output.dtype, sizes, output.strides[planar:])
+    addends = (call.addend,) if call.addend else ()
+    views = [*call.a, *call.b, out, *addends]
+    # For each view, its strides along the batch axes, then M, N and K.
+    table = [[*s[:-1], 0, s[-1]] for s in (strides(view, has_m, True) for view in call.a)]
+    table += [[*s[:-2], 0, s[-1], s[-2]] for s in (strides(view, True, has_n) for view in call.b)]
+    table += [[*strides(view, has_m, has_n), 0] for view in (out, *addends)]
+    *batch, along_m, along_n, along_k = (Axis(*axis) for axis in zip((*sizes[:rank], m, n, k), zip(*table)))
+
+    in_a, in_b, in_out = slice(0, len(call.a)), slice(len(call.a), 2 * len(call.a)), 2 * len(call.a)
+    batch = merge_axes(sorted(batch, key=lambda axis: axis.strides[in_out]))
+    along_m, along_n = _fold(along_m, batch, in_b), _fold(along_n, batch, in_a)
+    if len(batch) > MAX_BATCH_AXES:
+        raise ValueError(
+            f"the operands have {len(batch)} batch dimensions that do not merge; the limit is {MAX_BATCH_AXES}"
+        )
+
+    def matrix(place: slice, rows: Axis, columns: Axis) -> Matrix:
+        planes = tuple(
+            Plane(
+                Pointer(views[i].slot),
+                views[i].misalignment,
+                rows.strides[i],
+                columns.strides[i],
+                tuple(axis.strides[i] for axis in batch),
+            )
+            for i in range(place.start, place.stop)
+        )
+        first, last = views[place.start], views[place.stop - 1]
+        signs = (-1 if first.neg else 1, -1 if last.neg != last.conj else 1)
+        dtype = _REAL_DTYPES.get(first.dtype, first.dtype)
+        return Matrix(dtype, 2 if first.dtype.is_complex else 1, planes, rows.size, columns.size, signs)
+
+    result = matrix(slice(in_out, in_out + 1), along_m, along_n)
+    if planar:
+        (real,), distance = result.planes, output.strides[0] * output.dtype.itemsize
+        imag = real._replace(pointer=real.pointer.moved(distance), misalignment=distance % VECTOR_BYTES)
+        result = result._replace(planes=(real, imag))
+    addend = matrix(slice(in_out + 1, in_out + 2), along_m, along_n) if addends else None
+    a, b = matrix(in_a, along_m, along_k), matrix(in_b, along_n, along_k)
+    problem = Problem(tuple(axis.size for axis in batch), a, b, result, addend, call.alpha, call.beta)
+    # The kernels write along rows. Forced options name A and B, so there the two keep their places.
+    is_column_major = 0 < result.planes[0].row_stride < result.planes[0].column_stride
+    return problem.transposed() if is_column_major and call.options is None else problem
+
+
+def _fold(rows: Axis, batch: list[Axis], other: slice) -> Axis:
+    """Moves into `rows` the batch axes that continue it, and along which the other operand stays the same."""
+    for axis in list(batch):
+        if not any(axis.strides[other]) and len(merged := merge_axes([rows, axis])) == 1:
+            rows = merged[0]
+            batch.remove(axis)
+    return rows

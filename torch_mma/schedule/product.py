@@ -1,0 +1,132 @@
+"""Plans one matrix product: picks or checks a schedule, and strings its launches together."""
+
+import contextlib
+from dataclasses import replace
+
+import torch
+
+from . import cores, hopper, pack, rules, slices, warp_mma
+from .builder import MmaBuilder
+from .gpu import Gpu
+from .launch import Launch, Workspace, ceil_div
+from .options import MacroType, MmaOptions
+from .plan import Plan
+from .problem import Problem, ProductCall, output_of, problem_of
+from .recipe import Recipe, Route, recipe_for
+from .search import MAX_TENSOR_CORE_SIZE, fits_tensor_cores, read_widths, search
+from .work import Gate
+
+__all__ = ["ProductCall", "candidates", "plan_product"]
+
+
+def plan_product(call: ProductCall, gpu: Gpu) -> Plan:
+    if call.options is not None:
+        rules.check_gpu(call.options, gpu)
+    if reason := _left_to_torch(call, gpu):
+        return Plan(reason)
+    output = output_of(call)
+    if 0 in output.sizes:
+        return Plan("the result is empty", call.options, _output=output)
+
+    problem = problem_of(call, output)
+    if call.options is not None and problem.a.columns > 0:
+        (options, recipe), reason = _forced(problem, call.options, call.precision, call.gauss, gpu), "the caller's options"
+    else:
+        best = search(problem, call.precision, call.gauss, gpu)[0]
+        options, recipe, reason = best.options, best.recipe, f"the least estimated time, {best.seconds * 1e6:,.1f} µs"
+        if problem.a.dtype is torch.bfloat16 and gpu.arch < 80:
+            reason = f"sm_{gpu.arch}'s tensor cores lack bfloat16, so CUDA cores compute it in float32"
+
+    workspace = Workspace()
+    launches = _launches(problem, options, recipe, call.precision, gpu, workspace)
+    details = (
+        ("gpu", f"{gpu.name}, sm_{gpu.arch}"),
+        ("problem", "{} x (M, N, K) = ({}, {}, {})".format(*problem.shape)),
+        ("options", str(options)),
+        ("route", _describe(recipe, gpu)),
+    )
+    return Plan(reason, options, workspace.bytes, output, tuple(launches), details)
+
+
+def candidates(call: ProductCall, gpu: Gpu) -> list[tuple[float, MmaOptions]]:
+    """Every schedule that the cost model knows for a call with a non-empty result, by estimated seconds."""
+    found = search(problem_of(call, output_of(call)), call.precision, call.gauss, gpu, exhaustive=True)
+    return [(candidate.seconds, candidate.options) for candidate in found]
+
+
+def _left_to_torch(call: ProductCall, gpu: Gpu) -> str | None:
+    dtype = call.a[0].dtype.to_real()
+    if torch.float64 in (dtype, call.out_dtype.to_real(), call.addend and call.addend.dtype.to_real()):
+        if call.options is not None:
+            raise ValueError(f"options: {call.options.macro.name} cannot compute in float64 or complex128")
+        return "float64 and complex128 are left to torch"
+    if gpu.arch < 70:
+        return f"sm_{gpu.arch} has no tensor cores"
+    has_slow_tensor_cores = 86 <= gpu.arch <= 89 or gpu.arch >= 120
+    if has_slow_tensor_cores and dtype is torch.float32 and call.precision == "highest" and call.options is None:
+        return f"on sm_{gpu.arch}, the three tensor-core products of 'highest' are no faster than one in float32"
+    return None
+
+
+def _forced(problem: Problem, options: MmaOptions, precision: str, gauss: bool, gpu: Gpu) -> tuple[MmaOptions, Recipe]:
+    rules.check_options(options)
+    a, macro = problem.a, options.macro
+
+    def fitted(gauss: bool) -> tuple[MmaOptions, Recipe]:
+        recipe = recipe_for(macro, a.dtype, (a.parts, problem.b.parts), precision, gauss)
+        if recipe is None:
+            raise ValueError(f"options: {macro.name} cannot multiply numbers made of {a.dtype}")
+        if recipe.route is Route.CORES:
+            return options, recipe
+        if not fits_tensor_cores(problem):
+            raise ValueError(f"options: {macro.name} takes sizes up to {MAX_TENSOR_CORE_SIZE}, not {problem.shape}")
+        # No slice of K may be empty.
+        count = min(options.split_k, ceil_div(recipe.depth(a.columns), options.tiles.cta_tile.k))
+        resolved = replace(
+            options, operand_layout=options.operand_layout or pack.layout_for(problem, recipe), split_k=count
+        )
+        return rules.fit(resolved, recipe, read_widths(problem, recipe), gpu), recipe
+
+    if gauss:  # it allows three products, but these tiles may only have room for four
+        with contextlib.suppress(ValueError):
+            return fitted(True)
+    return fitted(False)
+
+
+def _launches(
+    problem: Problem, options: MmaOptions, recipe: Recipe, precision: str, gpu: Gpu, workspace: Workspace
+) -> list[Launch]:
+    count = options.split_k
+    buffer = slices.buffer_for(problem, count, workspace) if count > 1 else None
+
+    def product(problem: Problem, options: MmaOptions, recipe: Recipe, gate: Gate) -> Launch:
+        if buffer:
+            problem = slices.sliced(problem, count, buffer)
+        if recipe.route is Route.CORES:
+            return cores.launch(problem, options, gpu, gate)
+        return (hopper if options.macro.is_hopper else warp_mma).launch(problem, options, recipe, gpu, gate)
+
+    packed, launches, flag = pack.Packing(problem, [], None)
+    if recipe.route in (Route.PLANES, Route.PACKED):
+        packed, launches, flag = pack.pack(problem, options.operand_layout, recipe, workspace)
+    launches.append(product(packed, options, recipe, Gate.on(flag, raised=False) if flag else Gate()))
+    if flag:
+        launches.append(product(problem, *_for_wide_range(problem, precision, gpu), Gate.on(flag, raised=True)))
+    if buffer:
+        launches.append(slices.join(problem, count, buffer))
+    return launches
+
+
+def _for_wide_range(problem: Problem, precision: str, gpu: Gpu) -> tuple[MmaOptions, Recipe]:
+    """The schedule that takes over when float16 cannot hold the inputs."""
+    options = MmaBuilder(MacroType.AMPERE_16_8_8).build() if gpu.arch >= 80 else cores.options_of(4, 4, 1)
+    return _forced(problem, options, precision, False, gpu)
+
+
+def _describe(recipe: Recipe, gpu: Gpu) -> str:
+    text = recipe.route.value
+    if recipe.route is not Route.CORES:
+        text += f"; {recipe.products} real product{'s' * (recipe.products > 1)}"
+    if recipe.scaled:
+        text += f"; inputs too wide in range for float16 go to {'TF32' if gpu.arch >= 80 else 'CUDA cores'}"
+    return text

@@ -1,0 +1,97 @@
+"""What a schedule must satisfy: on any GPU, and then for one dtype on one GPU. Each error names the broken rule."""
+
+from dataclasses import replace
+
+import torch
+
+from . import recipe as resources
+from .gpu import TYPICAL_GPUS, Gpu
+from .options import GemmTile, MacroType, MmaOptions
+from .recipe import SPLIT_RUN, SWIZZLE_SPAN, Recipe, Route
+
+MAX_SLICES = 4096
+_MOST_SHARED_BYTES = max(gpu.shared_bytes for gpu in TYPICAL_GPUS.values())
+
+
+def check_options(options: MmaOptions) -> None:
+    macro, (cta, warp, instruction) = options.macro, options.tiles
+    if instruction != macro.instruction_tile:
+        raise ValueError(f"the instruction tile {instruction} is not {macro.name}'s, {macro.instruction_tile}")
+    _check_divides("instruction tile", instruction, "warp tile", warp)
+    _check_divides("warp tile", warp, "cta tile", cta)
+    if not 1 <= options.split_k <= MAX_SLICES:
+        raise ValueError(f"split_k must be from 1 to {MAX_SLICES}, not {options.split_k}")
+    if options.cluster not in ((1, 1), (2, 1), (1, 2))[: 3 if macro.is_hopper else 1]:
+        raise ValueError(f"cluster must be 1x1, or with a Hopper macro 2x1 or 1x2, not {options.cluster}")
+    if macro is MacroType.NO_MMA:
+        if cta[:2] != warp[:2] or not {cta.m, cta.n} <= {1, 2, 4, 8} or warp.k != 1 or 32 % cta.k or options.stages:
+            raise ValueError("NO_MMA takes no stages, and tiles MxNxL and MxNx1 that divide 8x8x32")
+        return
+
+    if macro.is_hopper:
+        if resources.workers(options) > 2:
+            raise ValueError(
+                f"too many threads: a Hopper cta tile holds at most 2 warp tiles, not {resources.workers(options)}"
+            )
+        if cta.k % SWIZZLE_SPAN or max(cta) > 256:
+            raise ValueError(
+                f"TMA needs a cta tile of at most 256 each way whose k divides by {SWIZZLE_SPAN}, not {cta}"
+            )
+        if cta.n != instruction.n and instruction.n % SWIZZLE_SPAN:
+            raise ValueError(f"{macro.name} cannot repeat along N, so the cta tile's n must be {instruction.n}")
+    elif resources.threads(options) > 1024:
+        raise ValueError(f"too many threads: {resources.threads(options)} in a block, and the limit is 1024")
+    elif cta.k % 8:
+        raise ValueError(f"the cta tile's k must divide by 8, for 16-byte copies, but is {cta.k}")
+    if options.stages is not None and options.stages < 2:
+        raise ValueError(f"stages must be at least 2, not {options.stages}")
+    if (macro.is_volta or macro.is_turing) and options.stages not in (None, 2):
+        raise ValueError(f"{macro.name} has no cp.async, so stages must be 2, not {options.stages}")
+    real = Recipe(Route.DIRECT, torch.float32) if macro._is_tf32 else Recipe(Route.PLANES, torch.float16)
+    _check_fits(options, real, (1, 1), _MOST_SHARED_BYTES, "any GPU")
+
+
+def check_gpu(options: MmaOptions, gpu: Gpu) -> None:
+    macro = options.macro
+    if gpu.arch < macro._first_arch or (macro.is_hopper and gpu.arch != 90):
+        needs = "sm_90" if macro.is_hopper else f"sm_{macro._first_arch} or newer"
+        raise ValueError(f"options: {macro.name} needs {needs}, but the GPU is sm_{gpu.arch}")
+
+
+def fit(options: MmaOptions, recipe: Recipe, widths: tuple[int, int], gpu: Gpu) -> MmaOptions:
+    """Checks tensor-core options, whose layout is resolved, against a dtype and a GPU, and settles their stages."""
+    if recipe.depth_factor == 2 and options.tiles.cta_tile.k % (2 * SPLIT_RUN):
+        raise ValueError(f"options: precision 'highest' needs a cta tile whose k divides by {2 * SPLIT_RUN}")
+    _check_fits(options, recipe, widths, gpu.shared_bytes, f"sm_{gpu.arch}")
+    if options.stages is not None:
+        return options
+    stage = resources.stage_bytes(options, recipe, widths)
+    if options.macro.is_hopper:
+        wanted = 16  # a block has its SM to itself
+    else:
+        wanted = 2 if not options.macro.is_ampere else 4 if 4 * stage <= gpu.shared_bytes // 3 else 3
+    room = (
+        count for count in range(wanted, 1, -1) if resources.shared_bytes(options, count, stage) <= gpu.shared_bytes
+    )
+    return replace(options, stages=next(room))
+
+
+def _check_divides(part_name: str, part: GemmTile, whole_name: str, whole: GemmTile) -> None:
+    if min(whole) < 1 or any(big % small for small, big in zip(part, whole)):
+        raise ValueError(f"the {part_name} {part} must divide the {whole_name} {whole}")
+
+
+def _check_fits(options: MmaOptions, recipe: Recipe, widths: tuple[int, int], shared_limit: int, gpu: str) -> None:
+    registers, limit = resources.accumulator_registers(options, recipe), resources.accumulator_limit(options)
+    if registers > limit:
+        raise ValueError(
+            f"options: the accumulators of warp tile {options.tiles.warp_tile} take {registers} registers a thread, "
+            f"and {limit} are free"
+        )
+    stages = options.stages or 2
+    shared = resources.shared_bytes(options, stages, resources.stage_bytes(options, recipe, widths))
+    if shared > shared_limit:
+        raise ValueError(
+            f"options: {stages} stages of cta tile {options.tiles.cta_tile} take {shared} bytes of shared memory, "
+            f"and {gpu} has at most {shared_limit}"
+        )
