@@ -1,6 +1,10 @@
 """Complex and real matrix products on tensor cores, as PyTorch ops."""
 
+from . import nn
+from .accelerate import accelerate
+from .einsum import einsum, tensordot
 from .functional import addmm, explain, linear, matmul, planar_matmul
+from .reductions import barrier_exchange, include_dir, reduce, warp_reduce
 from .schedule.builder import MmaBuilder
 from .schedule.options import (
     GemmTile,
@@ -23,9 +27,17 @@ __all__ = [
     "MmaOptions",
     "Operand",
     "Plan",
+    "accelerate",
     "addmm",
+    "barrier_exchange",
+    "einsum",
     "explain",
+    "include_dir",
     "linear",
     "matmul",
+    "nn",
     "planar_matmul",
+    "reduce",
+    "tensordot",
+    "warp_reduce",
 ]

@@ -200,16 +200,17 @@ def _product_shape(a: Sequence[int], b: Sequence[int]) -> list[int]:
 
 def _without_lazy_bits(x: Tensor, imaginary: Tensor | None) -> tuple[Any, Any, bool, bool]:
     """The operand as it lies in memory, and whether it stands for that conjugated, and negated."""
-    conj, neg = x.is_conj(), x.is_neg()
-    if conj:
-        x = x.conj()
-    if neg:
-        x = torch._neg_view(x)
-    if imaginary is not None:
-        conj = imaginary.is_neg() != neg
-        if imaginary.is_neg():
-            imaginary = torch._neg_view(imaginary)
-    return x, imaginary, conj, neg
+    x, neg = _without_neg_bit(x)
+    if imaginary is None:
+        return x.conj() if x.is_conj() else x, None, x.is_conj(), neg
+    imaginary, imaginary_neg = _without_neg_bit(imaginary)
+    return x, imaginary, imaginary_neg != neg, neg
+
+
+def _without_neg_bit(x: Tensor) -> tuple[Tensor, bool]:
+    if x.is_neg() and not torch._C._are_functorch_transforms_active():  # vmap has no rule for _neg_view
+        return torch._neg_view(x), True
+    return x, False
 
 
 class _Thread(threading.local):

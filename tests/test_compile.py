@@ -1,0 +1,198 @@
+"""The product ops under opcheck, torch.compile, torch.export and CUDA graphs."""
+
+import io
+import subprocess
+import sys
+
+import pytest
+import torch
+from against_torch import C64, assert_matches, assert_near, exact, randn, torch_planar
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import torch_mma
+from torch_mma import MacroType, MmaBuilder, MmaInputLayout
+
+F32 = torch.float32
+ops = torch.ops.torch_mma
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def everything(library, x, w, bias):
+    """x is [batch, rows, n] and w is [n, n]."""
+    planar = torch_planar if library is torch else lambda *x, **flags: library.planar_matmul(x[:2], x[2:], **flags)
+    linear = torch.nn.functional.linear if library is torch else library.linear
+    return (
+        library.matmul(x.mH, x).sum(1, keepdim=True)
+        + linear(x.conj(), w, bias)
+        + library.addmm(bias, x[0], w.mH, beta=2, alpha=0.5j)
+        + library.einsum("bri,ij,kj->brk", x, w.conj(), w)
+        + library.tensordot(x, x[0], ([1], [0])).sum(1, keepdim=True)
+        + torch.complex(*planar(x.real, x.conj().imag, w.real, w.imag, conj_b=True).unbind())
+    )
+
+
+def ours(*operands):
+    return everything(torch_mma, *operands)
+
+
+def theirs(*operands):
+    return everything(torch, *operands)
+
+
+def operands(device, batch=2, rows=3, n=4, grad=True):
+    return [randn(*shape, device=device, grad=grad) for shape in ((batch, rows, n), (n, n), (n,))]
+
+
+def test_opcheck(device):
+    x, w, bias = operands(device)
+    planes = [randn(*y.shape, dtype=torch.float16, device=device, grad=True) for y in (x, x, w, w)]
+    private = (x, w, None, None, bias, 2j, 0.5, True, False, None, "highest", False, None, [2, 0, 1])
+    for op, arguments, keywords in [
+        (ops.matmul, (x, bias), {}),
+        (ops.addmm, (bias, x, w), dict(beta=2, alpha=1j)),
+        (ops.planar_matmul, planes, dict(conj_a=True, out_dtype=F32)),
+        (ops.einsum, ("bri,ij->jbr", [x, w]), {}),
+        (ops._product, private, {}),
+    ]:
+        assert set(torch.library.opcheck(op.default, tuple(arguments), keywords).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_fullgraph_with_conjugates_on_the_first_call_and_the_second(device, backend):
+    compiled = torch.compile(ours, fullgraph=True, backend=backend)
+    for _ in range(2):
+        assert_matches(compiled, theirs, *operands(device))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_conjugate_may_enter_the_graph(device, backend):
+    compiled = torch.compile(torch_mma.matmul, fullgraph=True, backend=backend)
+    for view in torch.conj, torch.conj, torch.clone:
+        a, b = randn(3, 4, device=device, grad=True), randn(4, 4, device=device, grad=True)
+        assert_matches(lambda a, b: compiled(view(a), b).conj(), lambda a, b: (view(a) @ b).conj(), a, b)  # noqa: B023
+
+
+def test_dynamic_shapes_compile_once(device):
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend=counter)
+    for sizes in (2, 3, 4), (7, 5, 3), (3, 40, 33):
+        assert_matches(compiled, theirs, *operands(device, *sizes))
+    assert counter.frame_count == 1
+
+
+def test_controls_are_constants_of_the_graph(device):
+    builder = MmaBuilder(MacroType.VOLTA_16_16_4)
+    graphs = []
+    compiled = torch.compile(
+        lambda a, options: torch_mma.matmul(a, a, out_dtype=F32, precision="high", gauss=True, options=options),
+        fullgraph=True,
+        backend=lambda graph, _: graphs.append(graph) or graph,
+    )
+    a = randn(16, 16, dtype=torch.float16, device=device)
+    for options in builder.build(), builder.layout(MmaInputLayout.NT).stages(2).build():
+        assert_near(compiled(a, options), exact(a) @ exact(a))
+        [node] = graphs[-1].graph.find_nodes(op="call_function", target=ops.matmul.default)
+        assert node.kwargs == dict(out_dtype=F32, precision="high", gauss=True, options=str(options))
+
+
+def test_compiled_autocast_and_transforms(device):
+    def f(matmul, x):
+        with torch.autocast(device, dtype=torch.bfloat16):
+            cast = matmul(x, x)
+        tangent = torch.func.jvp(lambda y: matmul(y, y), (x,), (x.cos(),))[1]
+        return cast, tangent, torch.vmap(torch.func.grad(lambda row: matmul(row, x).square().sum()))(x)
+
+    x = randn(8, 8, dtype=F32, device=device)
+    results = torch.compile(f, fullgraph=True, backend="aot_eager")(torch_mma.matmul, x)
+    assert results[0].dtype == torch.bfloat16
+    assert_near(results, f(torch.matmul, x))
+
+
+class Model(torch.nn.Module):
+    def __init__(self, device):
+        super().__init__()
+        self.layer = torch_mma.nn.Linear(4, 4, device=device, dtype=C64, gauss=True)
+
+    def forward(self, x):
+        y = torch_mma.einsum("bri,ij->brj", self.layer(x.conj()), self.layer.weight)
+        return torch_mma.addmm(x, y, self.layer.weight.mH, alpha=2j)
+
+
+@pytest.mark.parametrize("decompose", [False, True])
+def test_export_save_and_load(device, decompose):
+    model = Model(device)
+    shapes = ({0: torch.export.Dim("batch"), 1: torch.export.Dim("rows")},)
+    program = torch.export.export(model, (randn(2, 3, 4, device=device),), dynamic_shapes=shapes)
+    file = io.BytesIO()
+    torch.export.save(program.run_decompositions() if decompose else program, file)
+    loaded = torch.export.load(file)
+    assert "torch_mma" in str(loaded.graph)
+    for x in randn(5, 7, 4, device=device), randn(1, 1, 4, device=device):
+        assert_near(loaded.module()(x), model(x))
+
+
+def test_tracing_with_the_launcher_in_place(target):
+    def f(a):
+        return torch_mma.matmul(a.mH, a)
+
+    a = randn(2, 3, device=target.device, grad=True)
+    assert_matches(f, lambda a: a.mH @ a, a)
+    compiled = torch.compile(f, fullgraph=True, backend="aot_eager")
+    assert_matches(compiled, lambda a: a.mH @ a, a)
+    for mode in torch.no_grad, torch.inference_mode:
+        with mode():
+            assert_near((f(a), compiled(a)), [exact(a).mH @ exact(a)] * 2)
+
+
+def test_importing_the_package_leaves_the_slow_parts_of_torch_alone():
+    script = """
+import sys, torch, torch_mma
+a = torch.ones(2, 2, requires_grad=True)
+torch_mma.einsum("ij,jk", a, torch_mma.matmul(a, a)).sum().backward()
+assert not {"torch._dynamo", "torch.distributed.tensor", "torch.utils.flop_counter", "sympy"} & set(sys.modules)
+assert torch_mma.runtime.launcher._library.cache_info().currsize == 0 and not torch.cuda.is_initialized()
+from torch.utils.flop_counter import flop_registry
+assert torch.ops.torch_mma._product in flop_registry
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=torch_mma.__path__[0] + "/..")
+
+
+@pytest.mark.gpu
+def test_reduce_overhead():
+    compiled = torch.compile(ours, fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):  # warm up, record, replay
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_matches(compiled, theirs, *operands("cuda"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [32, 1024])
+def test_cuda_graph_and_side_stream(size):
+    a = randn(size, size, device="cuda")
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(10**8)  # a launch on any other stream would overtake the doubling
+        result = torch_mma.matmul(a.mul_(2), a)
+    side.synchronize()
+    assert_near(result, exact(a) @ exact(a))
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = torch_mma.matmul(a, a)
+    for _ in range(2):
+        a.normal_()
+        graph.replay()
+        assert_near(result, exact(a) @ exact(a))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_gpu_that_is_not_the_current_one():
+    for device in "cuda:0", "cuda:1":
+        a = randn(1024, 1024, device=device)
+        assert_near(torch_mma.matmul(a, a), exact(a) @ exact(a))
+        assert torch.cuda.current_device() == 0

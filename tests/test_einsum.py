@@ -1,0 +1,189 @@
+"""einsum and tensordot: torch's values, without needless copies."""
+
+import pytest
+import torch
+from against_torch import C32, C64, C128, Recorder, assert_matches, assert_near, exact, randn
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import torch_mma
+
+EQUATIONS = [
+    ("ij,jk->ik", (2, 3), (3, 4)),
+    ("ij, kj -> ki", (2, 3), (4, 3)),
+    ("bA,Ac", (2, 3), (3, 4)),
+    ("cb,Ab", (2, 3), (4, 3)),
+    ("bixy,ioxy->boxy", (2, 3, 4, 5), (3, 6, 4, 5)),
+    ("bixy,iox->boxy", (2, 3, 4, 5), (3, 6, 4)),
+    ("...ij,...jk->...ik", (5, 1, 2, 3), (6, 3, 4)),
+    ("i...j,j...", (2, 5, 3), (3, 6, 1)),
+    ("...i,...i->", (2, 3), (2, 3)),
+    ("i,j->ij", (2,), (3,)),
+    ("ij,ij->ji", (2, 3), (2, 3)),
+    (",i->i", (), (3,)),
+    ("iij,jkk->ik", (2, 2, 3), (3, 4, 4)),
+    ("ijl,jk->i", (2, 3, 5), (3, 4)),
+    ("ij,jk->ik", (2, 1), (3, 4)),
+    ("ijk,kjl->il", (2, 3, 4), (4, 3, 5)),
+    ("bik,bjk->ij", (3, 2, 16), (3, 2, 16)),
+    ("ij,jk->ik", (2, 0), (0, 4)),
+    ("bij,bjk->kbi", (0, 2, 3), (1, 3, 4)),
+    ("akbl,cldk->acbd", (4, 4, 4, 4), (4, 4, 4, 4)),
+    ("ii", (3, 3)),
+    ("ijiki->kij", (2, 3, 2, 1, 2)),
+    ("ij,jk,kl,l->i", (2, 3), (3, 4), (4, 5), (5,)),
+    ("bi,bj,bk,u->kujib", (2, 3), (2, 4), (2, 5), (1,)),
+    ("...i,ij,,...j->...", (2, 3), (3, 3), (), (4, 1, 3)),
+]
+
+
+@pytest.mark.parametrize("case", EQUATIONS, ids=lambda case: case[0])
+def test_values_and_gradients(device, case):
+    equation, *shapes = case
+    operands = [randn(*shape, device=device, grad=True) for shape in shapes]
+    result = assert_matches(
+        lambda *x: torch_mma.einsum(equation, x[0].conj(), *x[1:]),
+        lambda *x: torch.einsum(equation, x[0].conj(), *x[1:]),
+        *operands,
+        tolerance=2e-5,
+    )
+    assert len(shapes) == 1 or result.is_contiguous()
+    with torch.no_grad():
+        assert_near(torch_mma.einsum(equation, operands[0].conj(), *operands[1:]), result, 2e-5)
+
+
+@st.composite
+def contractions(draw):
+    sizes = {label: draw(st.sampled_from([1, 2, 2, 3, 4, 0])) for label in "abcdef"}
+    terms = draw(st.lists(st.text("abcdef", max_size=4), min_size=1, max_size=4))
+    used = sorted(set("".join(terms)))
+    output = "".join(draw(st.permutations(used))[: draw(st.integers(0, len(used)))])
+    operands = []
+    for term in terms:
+        broadcast = draw(st.sets(st.sampled_from("abcdef"), max_size=1))
+        order = draw(st.permutations(range(len(term))))
+        x = torch.empty_permuted([1 if label in broadcast else sizes[label] for label in term], order, dtype=C128)
+        operands.append(x.normal_().requires_grad_())
+    return f"{','.join(terms)}->{output}", operands
+
+
+@settings(max_examples=200, deadline=None, derandomize=True)
+@given(contractions())
+def test_random_equations(case):
+    equation, operands = case
+    ours, theirs = (lambda *x, f=f: f(equation, *x) for f in (torch_mma.einsum, torch.einsum))
+    assert_matches(ours, theirs, *operands, tolerance=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("equation", "a_shape", "b_shape"),
+    [
+        ("bixy,ioxy->boxy", (2, 3, 4, 5), (3, 6, 4, 5)),
+        ("bixy,iox->boxy", (1, 32, 4, 17), (32, 32, 4)),
+        ("bixy,iox->boxy", (2, 3, 4, 5), (3, 6, 4)),
+        ("aibc,ji->ajbc", (4, 2, 3, 5), (2, 2)),
+        ("iij,kj->ki", (3, 3, 4), (5, 4)),
+    ],
+)
+def test_one_product_and_no_copy(device, equation, a_shape, b_shape):
+    a, b = randn(*a_shape, device=device), randn(*b_shape, device=device).conj()
+    with Recorder() as recorder:
+        result = torch_mma.einsum(equation, a, b)
+    assert recorder.names == ["_product"]
+    assert result.is_contiguous()
+
+
+def test_scattered_indices_of_a_large_contraction_are_gathered():
+    a, b = randn(4, 4, 4, 4), randn(4, 4, 4, 4)
+    with Recorder() as recorder:
+        torch_mma.einsum("akbl,cldk->acbd", a, b)
+    [product] = recorder.products
+    assert product["a"].shape == product["b"].shape == (16, 16)
+
+
+def test_more_scattered_indices_than_the_kernels_have_batch_axes():
+    a = torch.empty([2] * 29, device="meta")
+    with Recorder() as recorder:
+        result = torch_mma.einsum(a, list(range(29)), a.new_empty(2), [28], list(reversed(range(28))))
+    assert recorder.products[0]["a"].shape == (2**28, 2)
+    assert result.shape == (2,) * 28 and result.is_contiguous()
+
+
+def test_the_cheapest_order_is_taken():
+    with Recorder() as recorder:
+        torch_mma.einsum("ij,jk,k->i", randn(9, 9), randn(9, 9), randn(9))
+    assert [product["a"].numel() + product["b"].numel() for product in recorder.products] == [90, 90]
+
+
+def test_the_launcher_serves_two_operands_alone(target):
+    a, b = randn(2, 3, 4, 5, device=target.device), randn(3, 6, 4, 5, device=target.device)
+    for equation in "bixy,ioxy->boxy", "bixy,ioxy->bxy":
+        assert_near(torch_mma.einsum(equation, a.conj(), b), torch.einsum(equation, exact(a).conj(), exact(b)))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        result = torch_mma.einsum("bixy,ioxy->boxy", a.conj(), b)
+    assert result.is_contiguous()
+    assert {event.name for event in profile.events() if "torch_mma" in event.name} == {"torch_mma::_einsum_pair"}
+
+
+def test_other_call_forms(device):
+    a, b = randn(5, 2, 3, device=device), randn(3, 4, device=device)
+    assert_near(torch_mma.einsum("bij,jk", [a, b]), a @ b)
+    assert_near(torch_mma.einsum("βiα,αk->βik", a, b), a @ b)
+    assert_near(torch_mma.einsum(a, [..., 30, 1], b, [1, 2]), (a @ b).mT)
+    assert_near(torch_mma.einsum(a, [..., 0, 1], b, [1, 100], [100, ..., 0]), (a @ b).movedim(-1, 0))
+
+
+def test_complex32_and_real_operands(device):
+    a, b = randn(2, 3, 4, dtype=C32, device=device, grad=True), randn(4, 4, dtype=torch.half, device=device, grad=True)
+    result = assert_matches(
+        lambda a, b: torch_mma.einsum("hij,jk,kl->il", a, b, b, out_dtype=C64),
+        lambda a, b: a.sum(0) @ (b @ b).to(C128),
+        a,
+        b,
+        tolerance=3e-3,
+    )
+    assert result.dtype == C64
+
+
+@pytest.mark.parametrize("dims", [0, 1, 2, ([0, -1], [1, 0]), [[], []], (1, -2), torch.tensor([[2], [0]])], ids=str)
+def test_tensordot(device, dims):
+    a, b = randn(3, 3, 3, device=device, grad=True), randn(3, 3, 2, device=device, grad=True)
+    listed = [[x] for x in dims] if dims == (1, -2) else dims
+    assert_matches(lambda *x: torch_mma.tensordot(*x, dims), lambda *x: torch.tensordot(*x, listed), a, b)
+
+
+@pytest.mark.parametrize(
+    ("error", "message", "call"),
+    [
+        (ValueError, "index 'j' has size 3 in operand 0 but 2 in operand 1", lambda x: torch_mma.einsum("ij,jk", x, x)),
+        (ValueError, "under '...' has size 2", lambda x: torch_mma.einsum("...i,...j", x, x.T)),
+        (ValueError, "index 'i' is repeated in operand 0 with the sizes 2 and 3", lambda x: torch_mma.einsum("ii", x)),
+        (ValueError, "index 'z' .* is in no operand", lambda x: torch_mma.einsum("ij,kj->iz", x, x)),
+        (ValueError, "index 'i' .* is repeated", lambda x: torch_mma.einsum("ij,kj->ii", x, x)),
+        (ValueError, "has '1' in 'i1'", lambda x: torch_mma.einsum("i1", x)),
+        (ValueError, r"has '\.' in", lambda x: torch_mma.einsum("...i...", x)),
+        (ValueError, "has '-' in", lambda x: torch_mma.einsum("ij->i->j", x)),
+        (ValueError, "2 operands, but 3", lambda x: torch_mma.einsum("ij,jk", x, x, x)),
+        (ValueError, "operand 1 has 2 dimensions.*'jkl'", lambda x: torch_mma.einsum("ij,jkl", x, x)),
+        (ValueError, "no operands", lambda x: torch_mma.einsum("")),
+        (ValueError, "operand 1 is torch.float64", lambda x: torch_mma.einsum("ij,ij", x, x.real.double())),
+        (ValueError, "precision", lambda x: torch_mma.einsum("ij", x, precision="low")),
+        (ValueError, "index -1", lambda x: torch_mma.einsum(x, [0, -1])),
+        (TypeError, "operand 1 must be a Tensor", lambda x: torch_mma.einsum("ij,", x, 2)),
+        (TypeError, "equation must be a str", lambda x: torch_mma.einsum(None, x)),
+        (TypeError, "lists of ints", lambda x: torch_mma.einsum(x, x)),
+        (
+            ValueError,
+            "dimension 1 of a has size 3 but dimension 0 of b has size 2",
+            lambda x: torch_mma.tensordot(x, x, 1),
+        ),
+        (ValueError, "dims is 3", lambda x: torch_mma.tensordot(x, x, 3)),
+        (ValueError, "dims has 2 for b", lambda x: torch_mma.tensordot(x, x, ([0], [2]))),
+        (ValueError, "repeats a dimension of a", lambda x: torch_mma.tensordot(x, x, ([0, -2], [0, 1]))),
+        (ValueError, "1 dimensions of a but 2 of b", lambda x: torch_mma.tensordot(x, x, ([0], [0, 1]))),
+        (TypeError, "dims must be an int or", lambda x: torch_mma.tensordot(x, x, 1.0)),
+    ],
+)
+def test_bad_input_is_named(device, error, message, call):
+    with pytest.raises(error, match=message):
+        call(randn(2, 3, device=device))

@@ -1,0 +1,168 @@
+"""The derivatives and the vmap rule of torch.ops.torch_mma._product. Each is made of more such products."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd.forward_ad import _set_fwd_grad_enabled, unpack_dual
+
+from .contraction import Dims, contract, memory_order, sum_over, typical
+from .product import COMPLEX_OF, REAL_OF, Product
+
+_TENSORS = 5  # Product's first fields
+_BATCH_LABELS = 0x100
+_UNIT_LABELS = 0x200
+
+
+def record(*arguments: Any) -> Tensor:
+    """The op's Autograd kernel."""
+    if not torch._C._are_functorch_transforms_active():
+        return _apply(*arguments, None)
+    with enable_single_level_autograd_function():
+        return _apply(*arguments, (torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()))
+
+
+class _Like(NamedTuple):
+    """What a gradient must share with its tensor."""
+
+    sizes: Sequence[int]
+    strides: Dims
+    dtype: torch.dtype
+
+
+class TorchMmaProduct(torch.autograd.function._SingleLevelFunction):
+    """Like the node of one of torch's own ops, it serves one level of autograd, and the dispatcher does the nesting.
+
+    So torch.func works on the op itself, and the compiler, which sees only the op, has no Function to break on.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        product, outer_modes = Product(*arguments[:-1]), arguments[-1]
+        with torch._C._AutoDispatchBelowAutograd():
+            if outer_modes is None:
+                result = torch.ops.torch_mma._product.default(*product)
+            else:  # `apply` has turned differentiation off, also for the transforms outside this one
+                with torch.set_grad_enabled(outer_modes[0]), _set_fwd_grad_enabled(outer_modes[1]):
+                    result = torch.ops.torch_mma._product.default(*product)
+
+        a, b, a_im, b_im, addend = arguments[:_TENSORS]
+        needs_a, needs_b = any(ctx.needs_input_grad[0:4:2]), any(ctx.needs_input_grad[1:4:2])
+        ctx.save_for_backward(*((a, a_im) if needs_b else (None, None)), *((b, b_im) if needs_a else (None, None)))
+        ctx.save_for_forward(a, b, a_im, b_im)
+        ctx.set_materialize_grads(False)
+        ctx.product = Product._make((None,) * _TENSORS + product[_TENSORS:])._replace(options=None)
+        ctx.likes = [x if x is None else _Like(x.shape, x.stride(), x.dtype) for x in (a, b, addend, result)]
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+        if grad is None:
+            return tuple(grads)
+        a, a_im, b, b_im = ctx.saved_tensors
+        product = ctx.product._replace(a=a, b=b, a_im=a_im, b_im=b_im)
+        a_like, b_like, addend_like, _ = ctx.likes
+        if ctx.needs_input_grad[4]:
+            grads[4] = _addend_gradient(grad, product.beta, addend_like)
+
+        if grad.is_complex() and not (a_like.dtype.is_complex or b_like.dtype.is_complex):
+            grad, product = _scaled(grad, _conj(product.alpha)).real, product._replace(alpha=1)
+        real = REAL_OF[a_like.dtype]
+        grad = grad.to(COMPLEX_OF[real] if grad.is_complex() else real)
+        if b is not None:
+            grads[0], grads[2] = _operand_gradient(product, grad, a_like, of_a=True)
+        if a is not None:
+            grads[1], grads[3] = _operand_gradient(product, grad, b_like, of_a=False)
+        return tuple(grads)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        sizes, _, dtype = ctx.likes[-1]
+        with _set_fwd_grad_enabled(True):  # or an outer jvp would take all of this for a constant
+            primals: list[Any] = [x if x is None else unpack_dual(x, level=0).primal for x in ctx.saved_tensors]
+            terms = [] if tangents[4] is None else [_scaled(tangents[4], ctx.product.beta).to(dtype).expand(sizes)]
+            for slots in (0, 2), (1, 3):
+                if any(tangents[slot] is not None for slot in slots):
+                    operands = list(primals)
+                    for slot in slots:
+                        missing = tangents[slot] is None and primals[slot] is not None
+                        operands[slot] = torch.zeros_like(primals[slot]) if missing else tangents[slot]
+                    terms.append(ctx.product._replace(**dict(zip(Product._fields, operands))).run())
+            return sum(terms[1:], terms[0])
+
+
+_apply = TorchMmaProduct.apply  # type: ignore[attr-defined]
+
+
+def _operand_gradient(product: Product, grad: Tensor, like: _Like, *, of_a: bool) -> tuple[Tensor, Tensor | None]:
+    """conj(alpha) G Bᴴ or conj(alpha) Aᴴ G, summed over the dimensions along which the operand was broadcast.
+
+    For an operand that the forward conjugated, the whole is conjugated too. The batch dimensions to sum join K.
+    """
+    other, other_im = (product.b, product.b_im) if of_a else (product.a, product.a_im)
+    conj, other_conj = (product.conj_a, product.conj_b) if of_a else (product.conj_b, product.conj_a)
+    grad, grad_im = (grad, None) if other_im is None else grad.unbind()
+    grad_labels = _labels(grad.dim(), "mn")
+    other_labels = _labels(other.dim(), "kn" if of_a else "mk")
+    own_labels = zip(_labels(len(like.sizes), "mk" if of_a else "kn"), typical(like.sizes))
+    labels = "".join(chr(_UNIT_LABELS + i) if size == 1 else label for i, (label, size) in enumerate(own_labels))
+
+    factors = (grad, grad_im, conj, grad_labels), (other, other_im, conj == other_conj, other_labels)
+    (a, a_im, conj_a, a_labels), (b, b_im, conj_b, b_labels) = factors if of_a else factors[::-1]
+    alpha = product.alpha if conj else _conj(product.alpha)
+    backward = Product(a, b, a_im, b_im, None, alpha, 1, conj_a, conj_b, None, product.precision, product.gauss)
+    result = contract(backward, a_labels, b_labels, labels, memory_order(labels, typical(like.strides)))
+    if other_im is not None:
+        return result[0], result[1]
+    return result.real if result.is_complex() and not like.dtype.is_complex else result, None
+
+
+def _addend_gradient(grad: Tensor, beta: Any, like: _Like) -> Tensor:
+    if beta == 0:
+        return grad.new_zeros(like.sizes, dtype=like.dtype)
+    sizes = (1,) * (grad.dim() - len(like.sizes)) + typical(like.sizes)
+    grad = sum_over(grad, [dim for dim, size in enumerate(sizes) if size == 1]).reshape(like.sizes)
+    grad = _scaled(grad, _conj(beta))
+    return (grad.real if grad.is_complex() and not like.dtype.is_complex else grad).to(like.dtype)
+
+
+def _labels(rank: int, matrix: str) -> str:
+    return "".join(chr(_BATCH_LABELS + dim) for dim in reversed(range(rank - 2))) + matrix
+
+
+def _conj(scalar: Any) -> Any:
+    return scalar.conjugate() if isinstance(scalar, complex) else scalar
+
+
+def _scaled(x: Tensor, scalar: Any) -> Tensor:
+    if scalar == 1:
+        return x
+    return torch.zeros_like(x) if scalar == 0 else x.to(torch.promote_types(x.dtype, torch.float32)) * scalar
+
+
+def vmap_rule(info: Any, in_dims: Sequence[int | None], *arguments: Any) -> tuple[Tensor, int]:
+    """The mapped dimension becomes the outermost batch dimension of one product."""
+    product = Product(*arguments)
+    tensors = list(zip(arguments[:_TENSORS], in_dims))
+    rank = max(x.dim() - (dim is not None) for x, dim in tensors[:2])
+    mapped = [dim is not None for dim in in_dims[:_TENSORS]]
+    # Two planes must keep one shape, and an addend may not be larger than the product.
+    needs_a, needs_b = mapped[0] or mapped[2] or not any(mapped[:4]), mapped[1] or mapped[3]
+
+    def batched(x: Any, dim: int | None, needed: bool) -> Any:
+        if x is None or not needed:
+            return x
+        x = x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0)
+        return x.reshape(info.batch_size, *[1] * (rank + 1 - x.dim()), *x.shape[1:])
+
+    needed = needs_a, needs_b, needs_a, needs_b, mapped[4]
+    product = Product(*(batched(*tensor, need) for tensor, need in zip(tensors, needed)), *product[_TENSORS:])
+    out_dim = int(product.is_planar)
+    if product.out_order is not None:
+        product = product._replace(out_order=[out_dim, *(dim + (dim >= out_dim) for dim in product.out_order)])
+    return product.run(), out_dim

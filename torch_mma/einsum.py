@@ -1,0 +1,94 @@
+"""einsum and tensordot. As in functional.py, these check types and leave the rest to an op."""
+
+import string
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .functional import op_controls, require_tensors
+
+_einsum = torch.ops.torch_mma.einsum.default
+_einsum_pair = torch.ops.torch_mma._einsum_pair.default
+
+_LETTERS = string.ascii_uppercase + string.ascii_lowercase + "".join(map(chr, range(0x4E00, 0x5E00)))
+
+
+def einsum(equation: str | Tensor, *operands: Any, **controls: Any) -> Tensor:
+    """`torch.einsum`, as a chain of products in the order that opt_einsum finds cheapest.
+
+    An index may be any Unicode letter. The forms `einsum(equation, [a, b])` and `einsum(a, [0, 1], b, [1, 2], [0, 2])`
+    work too.
+    """
+    if isinstance(equation, Tensor):
+        equation, operands = _from_sublists((equation, *operands))
+    elif not isinstance(equation, str):
+        raise TypeError(f"equation must be a str, not {type(equation).__name__}")
+    elif len(operands) == 1 and isinstance(operands[0], (list, tuple)):
+        operands = tuple(operands[0])
+    if len(operands) == 2 and isinstance(operands[0], Tensor) and isinstance(operands[1], Tensor):
+        return _einsum_pair(*operands, equation, **op_controls(controls))
+    if not operands:
+        raise ValueError(f"equation {equation!r} was given no operands")
+    require_tensors(**{f"operand {i}": x for i, x in enumerate(operands)})
+    return _einsum(equation, list(operands), **op_controls(controls))
+
+
+def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Any] | Tensor = 2, **controls: Any) -> Tensor:
+    """`torch.tensordot`: sums over the last `dims` dimensions of `a` and the first of `b`, or over listed ones."""
+    require_tensors(a=a, b=b)
+    if isinstance(dims, Tensor):
+        dims = dims.flatten().tolist()[0] if dims.numel() == 1 else dims.tolist()
+    if isinstance(dims, int):
+        if not 0 <= dims <= min(a.dim(), b.dim()):
+            raise ValueError(f"dims is {dims}, but a has {a.dim()} dimensions and b has {b.dim()}")
+        dims = range(-dims, 0), range(dims)
+    if not isinstance(dims, (list, tuple)):
+        raise TypeError(f"dims must be an int or a pair of lists of ints, not {type(dims).__name__}")
+    if len(dims) != 2:
+        raise ValueError(f"dims must be a pair of lists, one for a and one for b, not {dims}")
+    a_dims, b_dims = _summed_dims("a", a, dims[0]), _summed_dims("b", b, dims[1])
+    if len(a_dims) != len(b_dims):
+        raise ValueError(f"dims lists {len(a_dims)} dimensions of a but {len(b_dims)} of b")
+
+    a_labels, b_labels = _LETTERS[: a.dim()], list(_LETTERS[a.dim() : a.dim() + b.dim()])
+    for i, j in zip(a_dims, b_dims):
+        if a.shape[i] != b.shape[j] and a.shape[i] != 1 and b.shape[j] != 1:
+            raise ValueError(f"dimension {i} of a has size {a.shape[i]} but dimension {j} of b has size {b.shape[j]}")
+        b_labels[j] = a_labels[i]
+    # The implicit output is the labels that occur once, sorted: a's free dimensions, then b's.
+    return _einsum_pair(a, b, f"{a_labels},{''.join(b_labels)}", **op_controls(controls))
+
+
+def _summed_dims(name: str, x: Tensor, dims: Any) -> list[int]:
+    dims = dims if isinstance(dims, (list, tuple, range)) else [dims]
+    for dim in dims:
+        if not isinstance(dim, int):
+            raise TypeError(f"dims must hold ints, not {type(dim).__name__}")
+        if not -x.dim() <= dim < x.dim():
+            raise ValueError(f"dims has {dim} for {name}, which has {x.dim()} dimensions")
+    wrapped = [dim % x.dim() for dim in dims]
+    if len(set(wrapped)) != len(wrapped):
+        raise ValueError(f"dims repeats a dimension of {name}: {dims}")
+    return wrapped
+
+
+def _from_sublists(arguments: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
+    if len(arguments) < 2:
+        raise TypeError("einsum takes an equation first, or a list of indices after each operand")
+    equation = ",".join([_term(sublist) for sublist in arguments[1::2]])
+    if len(arguments) % 2:
+        return f"{equation}->{_term(arguments[-1])}", arguments[:-1:2]
+    return equation, arguments[::2]
+
+
+def _term(sublist: Any) -> str:
+    if not isinstance(sublist, (list, tuple)) or not all(x is ... or isinstance(x, int) for x in sublist):
+        raise TypeError(
+            f"without an equation, indices must be lists of ints and Ellipsis, not {type(sublist).__name__}"
+        )
+    for index in sublist:
+        if index is not ... and not 0 <= index < len(_LETTERS):
+            raise ValueError(f"index {index} is outside the range from 0 to {len(_LETTERS) - 1}")
+    return "".join(["..." if index is ... else _LETTERS[index] for index in sublist])

@@ -1,0 +1,143 @@
+"""Evaluates an einsum equation as a chain of contractions."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .contraction import Dims, contract, lower, sum_over, typical
+from .product import Product, check_controls, check_operands
+from .schedule.gpu import Gpu
+from .schedule.plan import Output, Plan
+from .schedule.product import plan_product
+
+_ELLIPSIS_LABELS = 0xE000  # a private-use block: no letter is in it
+
+
+class _Term(NamedTuple):
+    tensor: Tensor
+    labels: str
+
+    def without_repeats(self) -> _Term:
+        """A view that has each label once, and none of size 1: those broadcast."""
+        x, labels = self
+        for label in sorted(set(labels)):
+            while labels.count(label) > 1:
+                x = x.diagonal(0, labels.index(label), labels.rindex(label))
+                first, _, rest = labels.partition(label)
+                labels = first + "".join(rest.rsplit(label, 1)) + label
+        if units := [dim for dim, size in enumerate(typical(x.shape)) if size == 1]:
+            x, labels = x.squeeze(units), "".join(label for dim, label in enumerate(labels) if dim not in units)
+        return _Term(x, labels)
+
+    def keeping(self, needed: str) -> _Term:
+        dims = [dim for dim, label in enumerate(self.labels) if label not in needed]
+        return _Term(sum_over(self.tensor, dims), "".join(label for label in self.labels if label in needed))
+
+
+def evaluate(
+    equation: str, operands: Sequence[Tensor], out_dtype: torch.dtype | None = None, **controls: Any
+) -> Tensor:
+    terms, output = _checked_terms(equation, operands, out_dtype, controls.get("precision"), controls.get("options"))
+    terms = [term.keeping(_labels(terms[:i] + terms[i + 1 :]) + output) for i, term in enumerate(terms)]
+    if len(terms) == 1:
+        x, labels = terms[0]
+        x = x.permute([labels.index(label) for label in output if label in labels])
+        sizes = iter(x.shape)
+        return x.reshape([next(sizes) if label in labels else 1 for label in output]).to(out_dtype or x.dtype)
+
+    if len(terms) > 2:
+        shapes = tuple(typical(term.tensor.shape) for term in terms)
+        for i, j in _cheapest_path(",".join(term.labels for term in terms), output, shapes)[:-1]:
+            b, a = terms.pop(max(i, j)), terms.pop(min(i, j))
+            needed = _labels(terms) + output
+            labels = "".join(label for label in dict.fromkeys(a.labels + b.labels) if label in needed)
+            result = contract(Product(a.tensor, b.tensor, **controls), a.labels, b.labels, labels, None)
+            terms.append(_Term(result, labels))
+    a, b = terms
+    product = Product(a.tensor, b.tensor, out_dtype=out_dtype, **controls)
+    return contract(product, a.labels, b.labels, output, output).contiguous()
+
+
+def plan_pair(gpu_of: Callable[[torch.device], Gpu], a: Tensor, b: Tensor, equation: str, *controls: Any) -> Plan:
+    """Where views alone make a two-operand equation into a product, the launcher needs only that product's plan."""
+    out_dtype, precision, gauss, options = controls
+    (x, y), output = _checked_terms(equation, (a, b), out_dtype, precision, options)
+    if set(x.labels).symmetric_difference(y.labels).difference(output):
+        return Plan("an operand must be summed first")
+    product = Product(x.tensor, y.tensor, out_dtype=out_dtype, precision=precision, gauss=gauss, options=options)
+    lowering = lower(product, x.labels, y.labels, output, output)
+    if lowering.copies:
+        return Plan("an operand or the result must be copied")
+    plan = plan_product(lowering.apply(product).for_scheduler(Product._fields), gpu_of(a.device))
+    if plan.backend == "torch":
+        return plan
+    return dataclasses.replace(plan, _output=Output.dense(product.result_dtype, tuple(lowering.sizes(product))))
+
+
+def _checked_terms(
+    equation: str, operands: Sequence[Tensor], out_dtype: torch.dtype | None, precision: str | None, options: str | None
+) -> tuple[list[_Term], str]:
+    inputs, output = _parse(equation, tuple(x.dim() for x in operands))
+    check_operands({f"operand {i}": x for i, x in enumerate(operands)}, out_dtype)
+    check_controls(precision, options)
+    seen: dict[str, tuple[int, int]] = {}
+    for i, (x, labels) in enumerate(zip(operands, inputs)):
+        for label, size in zip(labels, x.shape):
+            if size != (first := x.shape[labels.index(label)]):
+                raise ValueError(f"index {label!r} is repeated in operand {i} with the sizes {first} and {size}")
+            if size != 1 and size != seen.setdefault(label, (size, i))[0]:
+                name = f"index {label!r}" if label.isalpha() else "a dimension under '...'"
+                raise ValueError(
+                    f"{name} has size {seen[label][0]} in operand {seen[label][1]} but {size} in operand {i}"
+                )
+    return [_Term(x, labels).without_repeats() for x, labels in zip(operands, inputs)], output
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse(equation: str, ranks: Dims) -> tuple[tuple[str, ...], str]:
+    """The labels of each operand and of the output, with '...' spelled out."""
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    inputs = left.split(",")
+    for term in *inputs, right:
+        for label in term.replace("...", "", 1):
+            if not label.isalpha():
+                raise ValueError(f"equation {equation!r} has {label!r} in {term!r}: a term is letters and one '...'")
+    if len(inputs) != len(ranks):
+        raise ValueError(f"equation {equation!r} has {len(inputs)} operands, but {len(ranks)} were given")
+
+    hidden = [rank - len(term.replace("...", "")) for term, rank in zip(inputs, ranks)]
+    for i, (term, count) in enumerate(zip(inputs, hidden)):
+        if count < 0 or (count > 0 and "..." not in term):
+            raise ValueError(f"operand {i} has {ranks[i]} dimensions, which does not fit its indices {term!r}")
+    counts = Counter(filter(str.isalpha, left))
+    if not arrow:
+        right = "..." + "".join(sorted(label for label in counts if counts[label] == 1))
+    for label in filter(str.isalpha, right):
+        if right.count(label) > 1 or label not in counts:
+            fault = "is repeated" if label in counts else "is in no operand"
+            raise ValueError(f"the output index {label!r} of {equation!r} {fault}")
+
+    def spelled(term: str, count: int) -> str:
+        return term.replace("...", "".join(chr(_ELLIPSIS_LABELS + dim) for dim in reversed(range(count))))
+
+    return tuple(map(spelled, inputs, hidden)), spelled(right, max(hidden))
+
+
+@functools.lru_cache(maxsize=1024)
+def _cheapest_path(inputs: str, output: str, shapes: tuple[Dims, ...]) -> list[Dims]:
+    """Pairs of positions: each step takes two terms out of the list, and appends their contraction."""
+    import opt_einsum
+
+    output = "".join(label for label in output if label in inputs)
+    return opt_einsum.contract_path(f"{inputs}->{output}", *shapes, shapes=True, optimize="auto")[0]
+
+
+def _labels(terms: Sequence[_Term]) -> str:
+    return "".join(term.labels for term in terms)

@@ -1,0 +1,92 @@
+"""Rules for the parts of torch that are slow to import: each is registered when its part is first imported."""
+
+from __future__ import annotations
+
+import importlib.abc
+import importlib.util
+import math
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from .product import Product
+
+
+def register() -> None:
+    for module, callback in (
+        ("torch.utils.flop_counter", _register_flop_formula),
+        ("torch.distributed.tensor", _register_sharding),
+    ):
+        if module in sys.modules:
+            callback(sys.modules[module])
+        else:
+            sys.meta_path.insert(0, _AfterImport(module, callback))
+
+
+def _register_flop_formula(flop_counter: ModuleType) -> None:
+    @flop_counter.register_flop_formula(torch.ops.torch_mma._product)
+    def flops(a: torch.Size, b: torch.Size, a_im: torch.Size | None, *_: Any, out_shape: torch.Size) -> int:
+        """As torch counts: two for each multiply-add, be it real or complex."""
+        return 2 * math.prod(out_shape[a_im is not None :]) * a[-1]
+
+
+def _register_sharding(dtensor: ModuleType) -> None:
+    # The public register_sharding lies in a package that imports the compiler, which may be what is importing us.
+    from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
+    from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy, register_op_strategy
+
+    @register_op_strategy(torch.ops.torch_mma._product.default, RuntimeSchemaInfo(static_argnum=2))
+    def strategy(call: Any) -> Any:
+        choices = _shardings(dtensor, Product(*call.args_schema))
+        return expand_to_full_mesh_op_strategy(call.get_mesh_from_args(), call, choices, input_index=1)
+
+
+def _shardings(dtensor: ModuleType, product: Product) -> list[list[Any]]:
+    """Each way to split a product over one mesh dimension: the placements of the result and of each tensor."""
+    whole, partial = dtensor.Replicate(), dtensor.Partial()
+
+    def split(x: Any, dim: int) -> Any:
+        """`dim` counts from the end. A tensor that is broadcast along it stays whole."""
+        return dtensor.Shard(x.ndim + dim) if x is not None and x.ndim >= -dim and x.shape[dim] != 1 else whole
+
+    a, b, addend = product.a, product.b, product.input
+    rank = max(a.ndim, b.ndim) + product.is_planar
+    choices = [(whole, whole, whole, whole)]
+    for dim in range(-max(a.ndim, b.ndim), 0):  # batch dimensions, rows, columns
+        of_a, of_b = whole if dim == -1 else split(a, dim), whole if dim == -2 else split(b, dim)
+        if of_a != whole or of_b != whole:
+            choices.append((dtensor.Shard(rank + dim), of_a, of_b, split(addend, dim)))
+    if a.shape[-1] != 1:  # K. A partial addend is shared out, so that it counts once in the sum
+        choices.append((partial, split(a, -1), split(b, -2), partial))
+    return [
+        [result, *[of_a, of_b] * (1 + product.is_planar), *[of_addend] * (addend is not None)]
+        for result, of_a, of_b, of_addend in choices
+    ]
+
+
+class _AfterImport(importlib.abc.MetaPathFinder):
+    def __init__(self, module: str, callback: Callable[[ModuleType], None]) -> None:
+        self.module = module
+        self.callback = callback
+        self.searching = False
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name != self.module or self.searching:
+            return None
+        self.searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self.searching = False
+        execute = spec.loader.exec_module
+
+        def execute_then_call(module: ModuleType) -> None:
+            execute(module)
+            self.callback(module)
+
+        spec.loader.exec_module = execute_then_call
+        return spec
