@@ -71,7 +71,7 @@ def _registers(options: MmaOptions, recipe: Recipe) -> int:
     cta, warp, instruction = options.tiles
     macro, repeats = options.macro, warp.n // instruction.n
     fragments = 2 * macro.a_registers * recipe.planes_a + repeats * macro.b_registers * recipe.planes_b
-    registers = resources.accumulator_registers(options, recipe) + 52
+    registers = resources.accumulator_registers(options, recipe) + 48
     registers += fragments * recipe.element.itemsize // 4 * (2 if recipe.split else 1)
     if not macro.is_ampere:
         registers += (cta.m * recipe.planes_a + cta.n * recipe.planes_b) * cta.k // (

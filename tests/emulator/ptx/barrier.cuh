@@ -32,6 +32,11 @@ void sync_cluster() {
 }
 
 template <int kArch = kTargetArch>
+void sync_cluster_relaxed() {
+  sync_cluster<kArch>();
+}
+
+template <int kArch = kTargetArch>
 void mbarrier_init(u64* barrier, u32 arrivals) {
   static_assert(kArch >= 80, "mbarriers need sm_80");
   emulator::mbarrier_init(barrier, arrivals);

@@ -65,7 +65,7 @@ struct HopperGemm {
       }
       ptx::fence_barrier_init();
     }
-    kCluster > 1 ? ptx::sync_cluster() : ptx::sync_block();
+    kCluster > 1 ? ptx::sync_cluster_relaxed() : ptx::sync_block();
     ptx::await_previous_kernel();
     const u32 tiles = params.work.items_to_do();
 
@@ -77,7 +77,7 @@ struct HopperGemm {
       consume(params, shared, tiles, group - 1);
     }
     // No block may leave while another can still arrive on its barriers.
-    if constexpr (kCluster > 1) ptx::sync_cluster();
+    if constexpr (kCluster > 1) ptx::sync_cluster_relaxed();
   }
 
  private:
@@ -156,7 +156,7 @@ struct HopperGemm {
     };
 
     for_each_tile(params, tiles, [&](const Tile& tile) {
-      Accumulators accumulators;
+      Accumulators accumulators = {};
       if constexpr (Config::kSplit) {
         sum_in_pieces(accumulators, tile.steps, ring, acquire, release);
       } else {
@@ -173,6 +173,7 @@ struct HopperGemm {
   static TORCH_MMA_DEVICE void sum_in_place(Accumulators& sums, int steps, Ring& ring, Acquire acquire,
                                             Release release) {
     u32 previous = 0;
+    pin(sums);
 #pragma unroll 1
     for (int step = 0; step < steps; step++) {
       static_for<kPasses>([&](auto pass) {
@@ -183,7 +184,7 @@ struct HopperGemm {
           static_for<Math::kSums / kPasses>([&](auto index) {
             constexpr int kSum = decltype(pass)::kValue + decltype(index)::kValue;
 #pragma unroll
-            for (int f = 0; f < kFragments; f++) operands.template multiply<kSum>(sums[kSum][f], f, k, k, step || k);
+            for (int f = 0; f < kFragments; f++) operands.template multiply<kSum>(sums[kSum][f], f, k, k, true);
           });
         }
         ptx::wgmma_commit();
@@ -195,6 +196,10 @@ struct HopperGemm {
     }
     ptx::wgmma_wait<0>();
     release(previous);
+    pin(sums);
+  }
+
+  static TORCH_MMA_DEVICE void pin(Accumulators& sums) {
 #pragma unroll
     for (int i = 0; i < kAccumulators * kFragments; i++) ptx::pin(sums[i / kFragments][i % kFragments]);
   }
@@ -203,11 +208,7 @@ struct HopperGemm {
   template <class Acquire, class Release>
   static TORCH_MMA_DEVICE void sum_in_pieces(Accumulators& parts, int steps, Ring& ring, Acquire acquire,
                                              Release release) {
-#pragma unroll
-    for (int i = 0; i < kAccumulators * kFragments * kRegisters; i++) {
-      parts[i / kRegisters / kFragments][i / kRegisters % kFragments][i % kRegisters] = 0;
-    }
-    float piece[kRegisters];
+    float piece[kRegisters] = {};
 #pragma unroll 1
     for (int step = 0; step < steps; step++) {
       Operands operands;

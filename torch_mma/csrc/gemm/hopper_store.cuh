@@ -27,28 +27,27 @@ class StagedStore {
   TORCH_MMA_DEVICE void write(const Complex<float> (&results)[kCount], const Writer& writer, const ptx::TensorMap& map,
                               const Place& place, int row, int column) {
     static_assert(!kTma || 2 * kCount % kColumns == 0, "TMA would write a partial buffer over the next tile");
-#pragma unroll
-    for (int left = 0; left < 2 * kCount; left += kColumns) {
-      const int width = smaller(kColumns, 2 * kCount - left);
+    static_for<(2 * kCount + kColumns - 1) / kColumns>([&](auto chunk) {
+      constexpr int kLeft = decltype(chunk)::kValue * kColumns, kWidth = smaller(kColumns, 2 * kCount - kLeft);
 #pragma unroll
       for (int plane = 0; plane < Writer::kPlanes; plane++) {
         char* buffer = next_buffer();
 #pragma unroll
-        for (int i = 0; i < width / 2; i += 2) {
-          const auto pair = Writer::template round<2>(results + left / 2 + i, plane);
+        for (int i = 0; i < kWidth / 2; i += 2) {
+          const auto pair = Writer::template round<2>(results + kLeft / 2 + i, plane);
           Number* target = at(buffer, lane() / 4 + i / 2 % 2 * 8, i / 4 * 8 + lane() % 4 * 2);
           ptx::store(reinterpret_cast<Vector<typename Out::Element, 2 * Writer::kWidth>*>(target), pair);
         }
         if constexpr (kTma) ptx::fence_async_proxy();
         ptx::sync_warp();
         if constexpr (kTma) {
-          if (lane() == 0) ptx::tma_store(map, buffer, column + left, row, place[kOut] + plane * writer.plane_stride);
+          if (lane() == 0) ptx::tma_store(map, buffer, column + kLeft, row, place[kOut] + plane * writer.plane_stride);
         } else {
-          copy_out(buffer, writer.address(place, plane, row, column + left), writer, int(writer.rows) - row,
-                   smaller(width, int(writer.columns) - column - left));
+          copy_out(buffer, writer.address(place, plane, row, column + kLeft), writer, int(writer.rows) - row,
+                   smaller(kWidth, int(writer.columns) - column - kLeft));
         }
       }
-    }
+    });
   }
 
   // Shared memory must outlive the stores that read it.

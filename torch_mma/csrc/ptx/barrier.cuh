@@ -20,6 +20,12 @@ TORCH_MMA_DEVICE void sync_cluster() {
   static_assert(kArch >= 90, "clusters need sm_90");
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
+// The same, without waiting for this thread's earlier writes to become visible.
+template <int kArch = kTargetArch>
+TORCH_MMA_DEVICE void sync_cluster_relaxed() {
+  static_assert(kArch >= 90, "clusters need sm_90");
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
 
 template <int kArch = kTargetArch>
 TORCH_MMA_DEVICE void mbarrier_init(u64* barrier, u32 arrivals) {

@@ -17,6 +17,26 @@ TORCH_MMA_DEVICE auto word() {
 }
 template <class T>
 using Word = decltype(word<sizeof(T)>());
+
+// A plain assignment of a vector that was just computed is compiled to four-byte stores.
+#define TORCH_MMA_STORE(space, address)                                                                          \
+  if constexpr (sizeof(x) == 8) {                                                                                \
+    asm volatile("st." space ".v2.b32 [%0], {%1, %2};" ::address, "r"(x.x), "r"(x.y) : "memory");                \
+  } else {                                                                                                       \
+    asm volatile("st." space ".v4.b32 [%0], {%1, %2, %3, %4};" ::address, "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w) \
+                 : "memory");                                                                                    \
+  }
+template <class Wide>
+TORCH_MMA_DEVICE void store_wide(void* target, Wide x) {
+  if (__isGlobal(target)) {  // the compiler knows, and keeps one branch
+    TORCH_MMA_STORE("global", "l"(__cvta_generic_to_global(target)))
+  } else if (__isShared(target)) {
+    TORCH_MMA_STORE("shared", "r"(shared_address(target)))
+  } else {
+    *static_cast<Wide*>(target) = x;
+  }
+}
+#undef TORCH_MMA_STORE
 }  // namespace detail
 
 // Global or shared memory.
@@ -27,7 +47,11 @@ TORCH_MMA_DEVICE T load(const T* source) {
 }
 template <class T>
 TORCH_MMA_DEVICE void store(T* target, const T& value) {
-  *reinterpret_cast<detail::Word<T>*>(target) = bit_cast<detail::Word<T>>(value);
+  if constexpr (sizeof(T) >= 8) {
+    detail::store_wide(target, bit_cast<detail::Word<T>>(value));
+  } else {
+    *reinterpret_cast<detail::Word<T>*>(target) = bit_cast<detail::Word<T>>(value);
+  }
 }
 
 // Global memory, cached in L2 alone: it leaves L1 to other data, and sees what other blocks have written.

@@ -1,0 +1,155 @@
+"""The promises of docs/accuracy.md, on each route that 32-bit inputs can take."""
+
+import pytest
+import torch
+from products import HIGHEST_ERROR, TF32_ERROR, check, error, exact_product, forced, multiply, operands, rounded, wide
+
+from torch_mma import MacroType
+
+ROUTES = [
+    pytest.param(forced(MacroType.HOPPER_64_128_16), id="hopper", marks=pytest.mark.arch(90)),
+    pytest.param(forced("TURING_16_16_16 cta=64x64x32 warp=32x32x32"), id="turing", marks=pytest.mark.arch(75)),
+    pytest.param(forced(MacroType.AMPERE_16_8_8), id="direct", marks=pytest.mark.arch(80)),
+    pytest.param(forced("NO_MMA cta=4x2x1 warp=4x2x1"), id="cores"),
+]
+on_routes = pytest.mark.parametrize("options", ROUTES)
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def plain(target, kind="complex64", **keywords):
+    m, n, k = (40, 48, 272) if target.emulated else (520, 392, 1040)
+    return operands(kind, m, n, k, target.device, "TT", place=lambda x: x, **keywords)
+
+
+def powers(count, span, device):
+    return 2.0 ** torch.randint(-span, span + 1, (count,), device=device)
+
+
+def check_lines(a, b, precision, options):
+    """Each row and each column is within twice the promise."""
+    result, exact = multiply(a, b, precision=precision, options=options), exact_product(a, b)
+    for dim in (-1, -2):
+        # The other axis may be scaled so that one element outweighs the rest of a line: take that scale out.
+        weights = 1 / torch.linalg.vector_norm(exact, dim=-3 - dim, keepdim=True)
+        if precision == "highest":
+            bound = error(wide(a @ b) * weights, exact * weights, dim).clamp(min=HIGHEST_ERROR)
+        elif precision == "high":
+            bound = 1.2 * TF32_ERROR
+        else:
+            coarse = rounded(wide(a), torch.bfloat16) @ rounded(wide(b), torch.bfloat16)
+            bound = 1.2 * error(coarse * weights, exact * weights, dim)
+        assert (error(wide(result) * weights, exact * weights, dim) <= 2 * bound).all()
+
+
+def scaled_rows(a, b):
+    return a * powers(len(a), 40, a.device)[:, None], b
+
+
+def scaled_columns(a, b):
+    return a, b * powers(b.shape[1], 40, a.device)
+
+
+def graded(a, b):
+    d = powers(len(b), 30, a.device)
+    return a * d, b / d[:, None]
+
+
+def one_k(exponent):
+    def scale(a, b):
+        a[:, 5] *= 2.0**exponent
+        b[5] /= 2.0**exponent
+        return a, b
+
+    return scale
+
+
+def selected_tiny_column(a, b):
+    a[:, -3] *= 2.0**-24
+    selector = torch.zeros_like(b)
+    selector[-3] = b[-3]
+    return a, selector
+
+
+SCALINGS = [scaled_rows, scaled_columns, graded, selected_tiny_column, *map(one_k, (30, -30, 12, 15, 18, -16, -19))]
+
+
+@on_routes
+@pytest.mark.parametrize("precision", ["highest", "high", "medium"])
+def test_wide_ranges(target, options, precision):
+    for scale in SCALINGS:
+        check_lines(*scale(*plain(target)), precision, options)
+
+
+@on_routes
+def test_scaled_batches(target, options):
+    a, b = plain(target, batch=(3,))
+    scales = 2.0 ** torch.tensor([-40, 0, 40], device=target.device)[:, None, None]
+    check_lines(a * scales, b, "highest", options)
+    a[1], b[1] = selected_tiny_column(a[1], b[1])
+    check_lines(a, b, "highest", options)
+
+
+@on_routes
+@pytest.mark.parametrize("draw", [torch.randn, torch.rand])
+def test_long_sums(target, options, draw):
+    m, n, k = (16, 16, 4096) if target.emulated else (1024, 1024, 16384)
+    check(*operands("complex64", m, n, k, target.device, "TT", place=lambda x: x, draw=draw), options=options)
+
+
+@on_routes
+def test_magnitudes(target, options):
+    a, b = plain(target)
+    for left, right in ((-26, -26), (40, 40), (100, -100), (-100, 0), (100, 15)):
+        check(a * 2.0**left, b * 2.0**right, options=options)
+    a[3] = 0
+    assert not check(a, b, options=options)[3].any()
+
+
+@on_routes
+@pytest.mark.parametrize("poison", [torch.inf, torch.nan])
+def test_non_finite_inputs_stay_in_their_lines(target, options, poison):
+    a, b = plain(target)
+    clean = exact_product(a, b)
+    a[2, 7] = b[9, 4] = poison
+    result = multiply(a, b, options=options)
+    touched = torch.zeros_like(result, dtype=torch.bool)
+    touched[2] = touched[:, 4] = True
+    assert torch.equal(~result.isfinite(), touched)
+    assert error(result[~touched], clean[~touched]) < 1e-6
+
+
+def test_gaussian_and_sparse_inputs_stay_on_the_packed_route(target):
+    """The routes round differently, so the bits tell which one ran."""
+    a, b = plain(target)
+    packed, direct = forced(MacroType.HOPPER_64_128_16), forced(MacroType.AMPERE_16_8_8)
+    for x in (a, a * (torch.rand(a.shape, device=a.device) < 0.2), a.tril()):
+        assert not torch.equal(multiply(x, b, options=packed), multiply(x, b, options=direct))
+    a, b = graded(a, b)
+    assert torch.equal(multiply(a, b, options=packed), multiply(a, b, options=direct))
+
+
+def test_a_small_imaginary_part_keeps_its_accuracy(target):
+    a, b = (torch.complex(x.real, x.imag * 1e-6) for x in plain(target))
+    result = multiply(a, b, options=forced(MacroType.HOPPER_64_128_16))
+    assert error(result.imag, exact_product(a, b).imag) < 2 * HIGHEST_ERROR
+
+
+@pytest.mark.parametrize("kind", ["float16", "planarb16"])
+def test_16_bit_inputs_accumulate_in_float32(target, kind):
+    check(*plain(target, kind, draw=torch.rand), out_dtype=torch.float32)
+
+
+def test_gauss_sums_do_not_overflow(target):
+    a = (torch.full((64, 64), 60000.0, dtype=torch.half, device=target.device),) * 2
+    b = (torch.eye(64, dtype=torch.half, device=target.device) / 4,) * 2
+    check(a, b, gauss=True, options=forced(MacroType.HOPPER_64_128_16))
+
+
+def test_repeat_runs_are_bitwise_equal(target):
+    a, b = operands("complex64", 24, 24, 3000 if target.emulated else 300_000, target.device)
+    first = multiply(a, b)
+    assert all(torch.equal(first, multiply(a, b)) for _ in range(3))
