@@ -83,7 +83,7 @@ class Reduce(NamedTuple):
         elif op in _BITWISE:
             result = _fold(_BITWISE[op], rows)
         else:
-            result = {"sum": rows.sum, "prod": rows.prod, "min": rows.amin, "max": rows.amax}[op](-1)
+            result = getattr(rows, {"min": "amin", "max": "amax"}.get(op, op))(-1)
         return x.new_empty(self.result_sizes()).copy_(result.reshape(self.result_sizes()))
 
     def run(self) -> Tensor:

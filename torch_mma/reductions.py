@@ -61,7 +61,7 @@ def include_dir() -> str:
     return str(compiler.SOURCE_DIR)
 
 
-def _require_int(name: str, value: Any, *, any_size: bool = False) -> int:
+def _require_int(name: str, value: Any, *, any_size: bool = False) -> Any:
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
         raise TypeError(f"{name} must be an int, not {type(value).__name__}")
     if not any_size and not -(2**63) <= value < 2**63:
@@ -71,6 +71,8 @@ def _require_int(name: str, value: Any, *, any_size: bool = False) -> int:
 
 class TorchMmaReduction(torch.autograd.function._SingleLevelFunction):
     """The derivatives of all three ops, for one level of autograd. The dispatcher nests them, as for the product."""
+
+    apply: Callable[..., Tensor]
 
     @staticmethod
     def forward(ctx: Any, call_type: Any, modes: tuple[bool, bool], *arguments: Any) -> Tensor:

@@ -228,8 +228,12 @@ def _map_strided(problem: _Pass, gpu: Gpu) -> _Mapping:
         kept = [Axis(columns // vector.size, tuple(stride * vector.size for stride in strides)), *outer]
         widest = 64 // (vector.size * problem.dtype.itemsize) if problem.is_small(gpu) else _COLUMN_LANES
         inner_lanes = min(next_power_of_two(kept[0].size), widest)
-    loads = _LOADS if vector.size == problem.vector_size else 2 * _LOADS
-    share = loads * (1 if problem.is_small(gpu) else _ROW_BATCHES)
+    if problem.where and vector.size == VECTOR_BYTES:
+        loads = _LOADS // 2  # each brings sixteen more for the mask, which would spill
+    else:  # narrow loads keep memory busy only in numbers, and cheap addresses leave registers for more
+        most = 4 if inner_lanes > 1 and len(reduced) == 1 and not problem.where else 2
+        loads = _LOADS * min(problem.vector_size // vector.size, most)
+    share = loads * (1 if problem.is_small(gpu) or inner_lanes == 1 else _ROW_BATCHES)
     term_lanes = min(next_power_of_two(ceil_div(terms, share)), _THREADS // inner_lanes)
     blocks = ceil_div(problem.outputs // vector.size * term_lanes, _THREADS)
     batch = term_lanes * loads
