@@ -33,6 +33,7 @@ TABLES = {
     "shapes": "bench.products:shapes",
     "macros": "bench.products:macros",
     "reductions": "bench.reductions:cases",
+    "barriers": "bench.reductions:barriers",
     "host": "bench.host:cases",
     "random": "bench.unseen:cases",
 }

@@ -1,0 +1,92 @@
+"""The tables of reductions and of barrier latencies."""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+
+import torch_mma
+from torch_mma import _timing
+from torch_mma.reduction_calls import Exchange, Reduce
+from torch_mma.schedule.exchange import KINDS, MAX_RANKS
+from torch_mma.schedule.gpu import Gpu
+from torch_mma.schedule.launch import Kernel
+
+from .case import OURS, Case, Row, Target, compare, describe, relative_error
+
+ELEMENTS = 2**27
+# Name, width, the dimension summed, and the bar and the goal as shares of copy speed.
+SHAPES = (
+    ("rows of 8", 8, 1, 0.8, 1),
+    ("rows of 32", 32, 1, 0.8, 1),
+    ("rows of 127", 127, 1, 0.75, 0.95),
+    ("rows of 1024", 1024, 1, 0.85, 1),
+    ("rows of 2^17", 2**17, 1, 0.85, 1),
+    ("one row", ELEMENTS, 1, 0.85, 1),
+    ("columns of 2^17 x 1024", 1024, 0, 0.8, 0.95),
+)
+ALLOWED_ERRORS = {torch.float32: 1e-5, torch.bfloat16: 2**-8, torch.int32: 0}
+FEW_ROUNDS, MANY_ROUNDS = 101, 1101
+
+
+def cases() -> Iterator[Case]:
+    """Sums of 2^27 elements, beside eager torch and torch.compile."""
+    for dtype in ALLOWED_ERRORS:
+        for name, width, dim, bar, goal in SHAPES:
+            like = torch.empty(ELEMENTS // width, width, dtype=dtype, device="meta")
+            run = functools.partial(_race_sums, like, dim, bar, goal)
+            kernels = functools.partial(_kernels, Reduce(like, "sum", [dim]))
+            yield Case(f"{str(dtype).removeprefix('torch.')} {name}", run, kernels)
+
+
+def barriers() -> Iterator[Case]:
+    """One round of `barrier_exchange`: a rank sends 512 bytes to the next, and learns that they were taken."""
+    for kind in KINDS:
+        for ranks in 2, MAX_RANKS:
+            kernels = functools.partial(_kernels, Exchange(torch.empty(1, ranks, 128, device="meta"), kind))
+            yield Case(f"{kind}, {ranks} ranks", functools.partial(_time_round, kind, ranks), kernels)
+
+
+def _kernels(call: Reduce | Exchange, gpu: Gpu) -> list[Kernel]:
+    return [launch.kernel for launch in call.plan(gpu)._launches]
+
+
+def _torch_sum(x: torch.Tensor, dim: int) -> torch.Tensor:
+    return x.sum(dim, dtype=x.dtype)
+
+
+def _race_sums(like: torch.Tensor, dim: int, bar: float, goal: float, device: torch.device) -> Row:
+    x = torch.empty_like(like, device=device)
+    x = x.normal_() if x.is_floating_point() else x.random_(-100, 100)
+    exact = x.sum(dim, dtype=torch.float64)
+    torch.compiler.reset()  # or all shapes would count against one function's limit of recompilations
+    calls = {
+        OURS: functools.partial(torch_mma.reduce, x, "sum", dim),
+        "torch": functools.partial(_torch_sum, x, dim),
+        "compiled": functools.partial(torch.compile(_torch_sum, dynamic=False, fullgraph=True), x, dim),
+    }
+    notes = []
+    try:
+        calls["compiled"]()
+    except Exception as error:
+        del calls["compiled"]
+        notes.append(f"compiled skipped, {describe(error)}")
+    errors = {name: relative_error(call(), exact) for name, call in calls.items()}
+    return compare(
+        {name: [call] for name, call in calls.items()},
+        bytes_moved=x.nbytes + exact.numel() * x.itemsize,
+        bars=[Target("copy", bar)],
+        goals=[Target("copy", goal), Target("ratio", 1)],
+        errors=errors,
+        wrong=not errors[OURS] <= ALLOWED_ERRORS[x.dtype],
+        notes=notes,
+    )
+
+
+def _time_round(kind: str, ranks: int, device: torch.device) -> Row:
+    """The difference of two runs leaves out the launch, the loads and the stores."""
+    x = torch.randn(1, ranks, 128, device=device)
+    few, many = (functools.partial(torch_mma.barrier_exchange, x, kind, n) for n in (FEW_ROUNDS, MANY_ROUNDS))
+    wrong = not torch.equal(many(), x.roll(MANY_ROUNDS, 1))
+    seconds = _timing.race({"few": [few], "many": [many]})
+    return Row({"seconds": (seconds["many"] - seconds["few"]) / (MANY_ROUNDS - FEW_ROUNDS)}, wrong=wrong)
