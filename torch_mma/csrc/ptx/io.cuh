@@ -70,7 +70,7 @@ TORCH_MMA_DEVICE void store_remote(T* target, u32 rank, const T& value) {
   static_assert(kArch >= 90, "another block's shared memory needs sm_90");
   T* remote;
   asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(target), "r"(rank));
-  store(remote, value);
+  *reinterpret_cast<detail::Word<T>*>(remote) = bit_cast<detail::Word<T>>(value);
 }
 
 // A hint: the address need not be valid.
