@@ -2,6 +2,7 @@
 
 import contextlib
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -55,6 +56,16 @@ def fp32_precision(value):
         yield
     finally:
         settings.fp32_precision = before
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    """For the modules that import it. Inductor is spared its trial builds for the CPU's vector instructions."""
+    from torch._inductor import config
+
+    torch.compiler.reset()
+    with config.patch({"cpp.vec_isa_ok": False}):
+        yield
 
 
 class Recorder(TorchDispatchMode):

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 import torch
-from against_torch import C32, C64, assert_matches, assert_near, exact, randn
+from against_torch import C32, C64, assert_matches, assert_near, exact, fresh_compiler, randn  # noqa: F401
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
@@ -14,11 +14,6 @@ import torch_mma
 from torch_mma import MacroType, MmaBuilder, accelerate
 
 F32 = torch.float32
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
 
 
 @contextlib.contextmanager
@@ -195,7 +190,7 @@ def test_graph_breaks_do_not_lead_the_compiler_into_the_kernels(device):
 
 def test_inference_mode_and_cond(device):
     def f(a):
-        return torch.cond(a.real.sum() > 0, lambda a: a @ a, lambda a: a.mT @ a, (a,))
+        return torch.cond(a.real.sum() > 0, lambda a: a @ a, lambda a: (2 * a) @ a, (a,))
 
     a = randn(4, 4, device=device)
     expected = f(a)

@@ -3,10 +3,11 @@
 import io
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
-from against_torch import C64, assert_matches, assert_near, exact, randn, torch_planar
+from against_torch import C64, assert_matches, assert_near, exact, fresh_compiler, randn, torch_planar  # noqa: F401
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import torch_mma
@@ -14,11 +15,6 @@ from torch_mma import MacroType, MmaBuilder, MmaInputLayout
 
 F32 = torch.float32
 ops = torch.ops.torch_mma
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
 
 
 def everything(library, x, w, bias):
@@ -61,11 +57,19 @@ def test_opcheck(device):
         assert set(torch.library.opcheck(op.default, tuple(arguments), keywords).values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_fullgraph_with_conjugates_on_the_first_call_and_the_second(device, backend):
-    compiled = torch.compile(ours, fullgraph=True, backend=backend)
+def test_fullgraph_with_conjugates_on_the_first_call_and_the_second(device):
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
     for _ in range(2):
         assert_matches(compiled, theirs, *operands(device))
+
+
+def test_inductor_with_conjugates_on_the_first_call_and_the_second(device):
+    def f(matmul, linear, einsum, x, w, bias):
+        return einsum("bij,jk->kbi", linear(x.conj(), matmul(w.mH, w), bias), w)
+
+    compiled = torch.compile(partial(f, torch_mma.matmul, torch_mma.linear, torch_mma.einsum), fullgraph=True)
+    for _ in range(2):
+        assert_matches(compiled, partial(f, torch.matmul, torch.nn.functional.linear, torch.einsum), *operands(device))
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
@@ -133,6 +137,13 @@ def test_export_save_and_load(device, decompose):
     assert "torch_mma" in str(loaded.graph)
     for x in randn(5, 7, 4, device=device), randn(1, 1, 4, device=device):
         assert_near(loaded.module()(x), model(x))
+
+
+def test_symbolic_trace(device):
+    layer = torch_mma.nn.Linear(4, 4, device=device, dtype=C64)
+    model = torch.nn.Sequential(layer, torch.fx.symbolic_trace(lambda x: torch_mma.matmul(x, x, gauss=True)))
+    x = randn(4, 4, device=device)
+    assert_near(torch.fx.symbolic_trace(model)(x), layer(x) @ layer(x))
 
 
 def test_tracing_with_the_launcher_in_place(target):

@@ -32,6 +32,9 @@ def check_placements(mesh):
     def planar(a, b):
         return torch_mma.planar_matmul((a, 2 * a), (b, b * b))
 
+    def einsum(library, a, b):
+        return library.einsum("bik,bkj->bij" if b.dim() == 3 else "bik,kj->bij", a, b)
+
     def addmm(a, b):
         return torch_mma.addmm(distribute_tensor(bias, mesh, [Replicate()], src_data_rank=None), a, b, beta=3)
 
@@ -39,6 +42,7 @@ def check_placements(mesh):
     functions = [
         (torch_mma.matmul, torch.matmul, torch.float32, 0),
         (lambda a, b: torch_mma.matmul(a.conj(), b), lambda a, b: a.conj() @ b, torch.complex64, 0),
+        (lambda *x: einsum(torch_mma, *x), lambda *x: einsum(torch, *x), torch.float32, 0),
         (addmm, lambda a, b: 3 * bias + a @ b, torch.float32, 0),
         (planar, lambda a, b: torch_planar(a, 2 * a, b, b * b), torch.float32, 1),
     ]

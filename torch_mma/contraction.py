@@ -67,13 +67,7 @@ def contract(product: Product, a_labels: str, b_labels: str, labels: str, memory
 
 
 def lower(product: Product, a_labels: str, b_labels: str, labels: str, memory: str | None) -> Lowering:
-    a, b = product.a, product.b
-    return _lower(
-        _Operand(a_labels, typical(a.shape), typical(a.stride())),
-        _Operand(b_labels, typical(b.shape), typical(b.stride())),
-        labels,
-        memory,
-    )
+    return _lower(_Operand.of(product.a, a_labels), _Operand.of(product.b, b_labels), labels, memory)
 
 
 def typical(numbers: Iterable[Any]) -> Dims:
@@ -102,6 +96,12 @@ class _Operand(NamedTuple):
     labels: str
     sizes: Dims
     strides: Dims
+    sharded: str  # a DTensor can merge such a label only with those inside it
+
+    @staticmethod
+    def of(x: Tensor, labels: str) -> _Operand:
+        sharded = "".join(labels[part.dim] for part in getattr(x, "placements", ()) if hasattr(part, "dim"))
+        return _Operand(labels, typical(x.shape), typical(x.stride()), sharded)
 
     def has(self, label: str) -> bool:
         return label in self.labels and self.size(label) != 1
@@ -113,10 +113,15 @@ class _Operand(NamedTuple):
         wanted = set(labels)
         return "".join(x for x in memory_order(self.labels, self.strides) if x in wanted and self.has(x))
 
+    def is_sharded_within(self, run: str) -> bool:
+        return any(label in self.sharded for label in run[1:])
+
     def merges(self, run: str) -> bool:
         """Whether a view can join these labels into one dimension, or the operand has none of them."""
         if not all(map(self.has, run)):
             return not any(map(self.has, run))
+        if self.is_sharded_within(run):
+            return False
         dims = [self.labels.index(label) for label in run]
         return all(self.strides[i] == self.sizes[j] * self.strides[j] for i, j in zip(dims, dims[1:]))
 
@@ -140,7 +145,7 @@ def _lower(a: _Operand, b: _Operand, labels: str, memory: str | None) -> Lowerin
     n = max((run for run in runs if run[0] in columns), key=b.size, default="")
     starved = a.size(m) < min(a.size(rows), _FULL_TILE_SIZE) or b.size(n) < min(b.size(columns), _FULL_TILE_SIZE)
     compute_bound = min(a.size(rows), b.size(columns), a.size(k)) >= _COMPUTE_BOUND_SIZE
-    if gathers := (starved and compute_bound) or len(runs) > MAX_BATCH_AXES:
+    if gathers := (starved and compute_bound and not a.sharded + b.sharded) or len(runs) > MAX_BATCH_AXES:
         order, m, n = natural, rows, columns
         runs = [run for run in (shared, m, n) if run]
 
@@ -165,7 +170,8 @@ def _late_sums(a: _Operand, b: _Operand, k: str, result_size: int) -> str:
     longest = max(_runs(a, b, k), key=a.size, default="")
     rest = k.replace(longest, "")
     copied = sum(math.prod(x.sizes) for x in (a, b) if not x.merges(k))
-    return rest if _FEW_PARTS * result_size * a.size(rest) < copied else ""
+    is_cheaper = _FEW_PARTS * result_size * a.size(rest) < copied
+    return rest if is_cheaper or a.is_sharded_within(k) or b.is_sharded_within(k) else ""
 
 
 def _runs(a: _Operand, b: _Operand, order: str) -> list[str]:

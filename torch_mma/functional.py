@@ -70,15 +70,16 @@ def addmm(input: Tensor, a: Tensor, b: Tensor, *, beta: complex = 1, alpha: comp
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, **controls: Any) -> Tensor:
     """`x @ weight.T + bias`, as `torch.nn.functional.linear`. The weight is not conjugated."""
-    require_tensors(x=x, weight=weight)
-    if x.dim() == 0 or weight.dim() not in (1, 2) or x.shape[-1] != weight.shape[-1]:
-        raise ValueError(
-            f"x has shape {tuple(x.shape)} and weight has shape {tuple(weight.shape)}: "
-            "they must be [..., in_features] and [out_features, in_features]"
-        )
-    if bias is None:
-        return _matmul(x, weight.t(), **op_controls(controls))
-    return _addmm(_require("bias", bias, Tensor), x, weight.t(), **op_controls(controls))
+    if not (isinstance(x, Tensor) and isinstance(weight, Tensor)):
+        require_tensors(x=x, weight=weight)
+    if weight.dim() > 2:
+        raise ValueError(f"weight must be [out_features, in_features], not {tuple(weight.shape)}")
+    try:
+        if bias is None:
+            return _matmul(x, weight.t(), **op_controls(controls))
+        return _addmm(_require("bias", bias, Tensor), x, weight.t(), **op_controls(controls))
+    except ValueError as error:
+        raise ValueError(f"in linear, where a is x, b is weight.T and input is bias: {error}") from None
 
 
 def explain(a: Planar, b: Planar, *, arch: str | None = None, **controls: Any) -> Plan:
@@ -117,7 +118,7 @@ def require_tensors(**arguments: object) -> None:
 
 
 def _require(name: str, value: Any, kind: type) -> Any:
-    if not isinstance(value, kind):
+    if not isinstance(value, (kind, torch.fx.Proxy)):
         raise TypeError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
     return value
 

@@ -10,6 +10,8 @@ from .product import check_controls
 
 __all__ = ["Linear"]
 
+torch.fx.wrap("linear")  # symbolic_trace cannot follow its checks
+
 
 class Linear(torch.nn.Linear):
     """`torch.nn.Linear`, with the same parameters and state dict. `controls` go to each call of `torch_mma.linear`."""
