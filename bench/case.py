@@ -97,7 +97,9 @@ def copy_speed() -> float:
     """Bytes read and written a second by a large copy on the GPU."""
     source = torch.randn(2**28, device="cuda")
     target = torch.empty_like(source)
-    return 2 * source.nbytes / _timing.race({"copy": [lambda: target.copy_(source)]})["copy"]
+    # In a graph `copy_` becomes a memcpy node, which can be much slower than a kernel that moves the same bytes.
+    ways = {"memcpy": [lambda: target.copy_(source)], "kernel": [lambda: torch.neg(source, out=target)]}
+    return 2 * source.nbytes / min(_timing.race(ways).values())
 
 
 def relative_error(result: torch.Tensor, exact: torch.Tensor) -> float:

@@ -116,5 +116,6 @@ def check(a, b, **controls):
     result, exact = multiply(a, b, **controls), exact_product(a, b)
     assert wide(result).shape == exact.shape
     precision, gauss = controls.get("precision", "highest"), controls.get("gauss", False)
-    assert error(result, exact) <= promised_error(a, b, exact, real_dtype(result), precision, gauss)
+    found, promised = error(result, exact), promised_error(a, b, exact, real_dtype(result), precision, gauss)
+    assert found <= promised, f"the error is {found:.2e}, and {promised:.2e} was promised"
     return result

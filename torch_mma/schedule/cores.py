@@ -111,10 +111,9 @@ def least_seconds(problem: Problem, traffic: cost.Traffic, gpu: Gpu) -> float:
 def estimates(problem: Problem, traffic: cost.Traffic, gpu: Gpu) -> Iterator[tuple[float, GemmTile, int]]:
     """(seconds, cta tile, slices) for the sensible schedules."""
     a, b, out, batch_axes = problem.a, problem.b, problem.out, work.batch_axes(problem)
-    lane_counts = [1] + [32 if traffic.k >= 128 else 4] * (traffic.k >= 16)
+    lane_counts = [1] + [4] * (8 <= traffic.k < 1024) + [32] * (traffic.k >= 64)
     for m, n in _BLOCKS:
-        # Thin blocks are for thin results.
-        if m > out.rows or n > out.columns or (m * n > 1 and min(m, n) == 1 and min(out.rows, out.columns) > 3):
+        if m > out.rows or n > out.columns:
             continue
         for lanes in lane_counts:
             shape = _shape(problem, batch_axes, m, n, lanes)
@@ -175,6 +174,7 @@ def launch(problem: Problem, options: MmaOptions, gpu: Gpu, gate: work.Gate) -> 
         Out=work.epilogue_config(problem, shape.n),
         kTileM=shape.m,
         kTileN=shape.n,
+        Index=work.index_type(items),
         kLanes=lanes,
         kStepK=shape.step,
         kUnroll=shape.unroll,

@@ -25,15 +25,17 @@ BAND_ROWS = 2048
 
 
 def tilings(recipe: Recipe) -> Iterator[MmaOptions]:
-    # A split product is folded once a stage, so stages with few terms are better deep.
-    depths = (64, 128) if recipe.split and recipe.products < 12 else (64,)
     for macro in MacroType:
         n = macro.instruction_tile.n
         shapes = [(128, n, 64, n)] if macro.is_hopper else []
         if shapes and n & (n - 1) == 0:
             shapes += [(64, n, 64, n)] + [(256, n, 128, n), (64, 2 * n, 64, n)] * (n in (64, 128))
         for cta_m, cta_n, warp_m, warp_n in shapes:
-            for k in depths:
+            # Each stage costs a wait, and a fold if the product is split, so stages with little work are better deep.
+            is_light = cta_m * cta_n * (recipe.products // 3 if recipe.gauss else recipe.products) <= 128 * 128 * (
+                3 if recipe.split else 1
+            )
+            for k in (64, 128) if is_light else (64,):
                 tiles = MatMulTileOptions(
                     GemmTile(cta_m, cta_n, k), GemmTile(warp_m, warp_n, k), macro.instruction_tile
                 )

@@ -25,8 +25,8 @@ from .options import MmaInputLayout, Operand, is_k_major, layout_of
 from .problem import Matrix, Plane, Problem
 from .recipe import Recipe, Route
 
-THREADS = 256
-RESIDENT_BLOCKS = 3
+THREADS, RESIDENT_BLOCKS = 256, 3
+LONG_STRIP_THREADS, LONG_STRIP_DEPTH = 1024, 2048
 STRIP_BYTES = 64  # that a block reads side by side, when it must own whole rows that do not lie along memory
 GROUP = 8  # of K, that a thread packs at once
 START_SECONDS = 2.0e-6
@@ -92,16 +92,23 @@ class _Job(NamedTuple):
     shared_bytes: int
 
 
+def _threads(problem: Problem, recipe: Recipe) -> int:
+    """Scaled rows are read twice. Long strips of them are only still in L2 by then if an SM works on one at a time."""
+    has_strips = recipe.scaled and not (problem.a.is_row_major and problem.b.is_row_major)
+    return LONG_STRIP_THREADS if has_strips and problem.a.columns >= LONG_STRIP_DEPTH else THREADS
+
+
 def pack(problem: Problem, layout: MmaInputLayout | None, recipe: Recipe, workspace: Workspace) -> Packing:
+    threads = _threads(problem, recipe)
     operands, jobs, record_words = [problem.a, problem.b], [], 0
     for i, operand in enumerate((Operand.A, Operand.B)):
         matrix, k_major = operands[i], is_k_major(layout, operand)
         if not is_needed(matrix, problem.batch, k_major, recipe):
             continue
         if k_major or recipe.scaled:
-            operands[i], job = _job(matrix, problem.batch, k_major, recipe, workspace, record_words)
+            operands[i], job = _job(matrix, problem.batch, k_major, recipe, workspace, threads, record_words)
         else:  # without scales, rows and K can trade places
-            packed, job = _job(matrix.transposed(), problem.batch, True, recipe, workspace, 0)
+            packed, job = _job(matrix.transposed(), problem.batch, True, recipe, workspace, threads, 0)
             operands[i] = packed.transposed()
         jobs.append(job)
         record_words += matrix.batches(problem.batch) * _groups(matrix, recipe)
@@ -115,10 +122,10 @@ def pack(problem: Problem, layout: MmaInputLayout | None, recipe: Recipe, worksp
         clear = Kernel("gemm/pack.cuh", "Clear", Config.of(kThreads=THREADS), THREADS)
         launches.append(Launch(clear, ceil_div(words, THREADS), (record, words)))
     first, second = jobs[0], jobs[-1]
-    config = Config.of(First=first.config, Second=second.config, kThreads=THREADS)
+    config = Config.of(First=first.config, Second=second.config, kThreads=threads)
     launches.append(
         Launch(
-            Kernel("gemm/pack.cuh", "Pack", config, THREADS, RESIDENT_BLOCKS),
+            Kernel("gemm/pack.cuh", "Pack", config, threads, RESIDENT_BLOCKS if threads == THREADS else 1),
             sum(job.blocks for job in jobs),
             (*first.words, *second.words, first.blocks, record or 0, record_words),
             max(job.shared_bytes for job in jobs),
@@ -132,7 +139,13 @@ def _groups(matrix: Matrix, recipe: Recipe) -> int:
 
 
 def _job(
-    matrix: Matrix, batch: tuple[int, ...], k_major: bool, recipe: Recipe, workspace: Workspace, first_record: int
+    matrix: Matrix,
+    batch: tuple[int, ...],
+    k_major: bool,
+    recipe: Recipe,
+    workspace: Workspace,
+    threads: int,
+    first_record: int,
 ) -> tuple[Matrix, _Job]:
     rows, groups, batches = matrix.rows, _groups(matrix, recipe), matrix.batches(batch)
     depth, planes = groups * GROUP * recipe.depth_factor, 3 if recipe.gauss else matrix.parts
@@ -164,9 +177,9 @@ def _job(
     vector_rows = work.dividing_vector(source, False, 4 // matrix.parts) if rows_fastest else 1
     vector_k = 1 if rows_fastest else source.vector(True)
     axes[0] = Axis(across.size // vector_rows, tuple(vector_rows * stride for stride in across.strides))
-    most_lanes = THREADS
+    most_lanes = threads
     if rows_fastest:
-        most_lanes = THREADS * vector_rows * matrix.number_bytes // STRIP_BYTES if recipe.scaled else 8
+        most_lanes = threads * vector_rows * matrix.number_bytes // STRIP_BYTES if recipe.scaled else 8
     lanes = max(count for count in (1, 4, 32, 128, most_lanes) if count <= min(max(groups, 1), most_lanes))
     groups_per_strip = groups if recipe.scaled else 2 * lanes
     if groups_per_strip < groups:
@@ -181,6 +194,7 @@ def _job(
         kScaled=recipe.scaled,
         kSplit=recipe.split,
         kKMajor=k_major,
+        Index=work.index_type(strips),
         kLanesK=lanes,
         kRowsFastest=rows_fastest,
         kRowsAreBatches=vector_rows > 1 and across.strides[4] > 0,
@@ -212,5 +226,5 @@ def _job(
         recipe.depth(matrix.columns),
         scales=scales and Plane(scales, 0, 1, 0, tuple(step * rows for step in steps)),
     )
-    shared_bytes = 8 * vector_rows * THREADS // lanes if recipe.scaled else 0
-    return packed, _Job(config, words, ceil_div(strips * lanes, THREADS), shared_bytes)
+    shared_bytes = 8 * vector_rows * threads // lanes if recipe.scaled else 0
+    return packed, _Job(config, words, ceil_div(strips * lanes, threads), shared_bytes)

@@ -30,7 +30,10 @@ def plan_product(call: ProductCall, gpu: Gpu) -> Plan:
 
     problem = problem_of(call, output)
     if call.options is not None and problem.a.columns > 0:
-        (options, recipe), reason = _forced(problem, call.options, call.precision, call.gauss, gpu), "the caller's options"
+        (options, recipe), reason = (
+            _forced(problem, call.options, call.precision, call.gauss, gpu),
+            "the caller's options",
+        )
     else:
         best = search(problem, call.precision, call.gauss, gpu)[0]
         options, recipe, reason = best.options, best.recipe, f"the least estimated time, {best.seconds * 1e6:,.1f} µs"

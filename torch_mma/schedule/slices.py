@@ -59,7 +59,11 @@ def join(problem: Problem, slices: int, buffer: Matrix) -> Launch:
     items = math.prod(axis.size for axis in axes)
     lanes = 32 if slices >= 128 else 4 if slices >= 12 else 1
     config = Config.of(
-        Out=work.epilogue_config(finished, columns), kLanes=lanes, kRank=axes_rank(axes), kThreads=THREADS
+        Out=work.epilogue_config(finished, columns),
+        Index=work.index_type(items),
+        kLanes=lanes,
+        kRank=axes_rank(axes),
+        kThreads=THREADS,
     )
     arguments = (
         plane.pointer,

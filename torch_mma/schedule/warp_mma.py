@@ -76,7 +76,7 @@ def _registers(options: MmaOptions, recipe: Recipe) -> int:
     if not macro.is_ampere:
         registers += (cta.m * recipe.planes_a + cta.n * recipe.planes_b) * cta.k // (
             2 * resources.threads(options)
-        ) + 16
+        ) - 16
     return round_up(registers, 8)
 
 

@@ -51,7 +51,7 @@ def batch_axes(problem: Problem) -> list[Axis]:
 
 
 def work_words(items: int, k_steps: int, slices: int, axes: list[Axis], gate: Gate) -> tuple[Argument, ...]:
-    return items, k_steps, *divisor(slices), *axes_words(axes, TRACKS), gate.flag
+    return items, *divmod(k_steps, slices), *axes_words(axes, TRACKS), gate.flag
 
 
 def product_config(problem: Problem, axes: list[Axis], gate: Gate, **members: int | str | Config) -> Config:
@@ -89,6 +89,10 @@ def source_words(matrix: Matrix) -> list[Argument]:
     return [word for plane in matrix.planes for word in (plane.pointer, plane.row_stride, plane.column_stride)]
 
 
+def index_type(items: int) -> str:
+    return "u32" if items < 2**32 else "u64"
+
+
 def float_pair(first: float, second: float) -> int:
     return int.from_bytes(struct.pack("<ff", first, second), "little")
 
@@ -106,6 +110,7 @@ def epilogue_config(problem: Problem, vector: int) -> Config:
         Element=CUDA_TYPES[out.dtype],
         kParts=out.parts,
         kInterleaved=out.width == 2,
+        kDenseRows=out.planes[0].column_stride in (0, out.width),
         kVector=dividing_vector(out, True, vector),
         kScaled=problem.a.scales is not None,
         kAlpha=problem.alpha is not None,

@@ -22,6 +22,8 @@ namespace torch_mma::ptx {
 using emulator::tma_multicast;
 using emulator::tma_store;
 
+inline bool elect_one() { return thread_index() % kWarpSize == 0; }
+
 inline void tma_prefetch_map(const TensorMap&) {}
 
 inline void tma_load(void* target, const TensorMap& map, u64* barrier, int x, int y, int z) {

@@ -47,19 +47,19 @@ struct CoreGemm {
   };
 
   static TORCH_MMA_DEVICE void run(const Params& params) {
-    ptx::await_previous_kernel();
     for_each_item<Config::kThreads, kLanes>(params.work.items_to_do(), [&](i64 item, int lane, bool is_spare) {
-      const Place place = params.work.axes.locate(item);
+      const Place place = params.work.axes.template locate<typename Config::Index>(item);
       is_spare |= place[kGuard] >= params.guard_end;
       // A block at the edge moves inwards and repeats a few of its neighbour's results, so no load needs a check.
       const i64 row = smaller(place[kRow], params.epilogue.rows - kM);
       const i64 column = smaller(place[kColumn], params.epilogue.columns - kN);
-      const i64 first = Config::kSliced ? params.work.first_step(place[kSlice]) : 0;
-      const i64 end = is_spare ? 0 : Config::kSliced ? params.work.first_step(place[kSlice] + 1) : params.work.k_steps;
+      const i64 slice = Config::kSliced ? place[kSlice] : 0;
+      const i64 first = params.work.first_step(slice), end = is_spare ? 0 : params.work.first_step(slice + 1);
 
       Block total = {};
       const auto a = params.a.from(place.offset + kA, row);
       const auto b = params.b.from(place.offset + kB, column);
+      ptx::await_previous_kernel();
       if constexpr (Config::kPieceSteps == 0) {
         add_steps(total, a, b, first + lane, end);
       } else {
@@ -116,6 +116,7 @@ struct CoreGemm {
 
   static TORCH_MMA_DEVICE void write(const Block& block, const Params& params, const Place& place, i64 row,
                                      i64 column) {
+    const auto corner = params.epilogue.corner(place, row, column);
 #pragma unroll
     for (int m = 0; m < kM; m++) {
       Complex<float> results[kN];
@@ -124,7 +125,7 @@ struct CoreGemm {
         const auto x = Math::template result<Math::kParts>([&](int part) { return block[part][m][n]; });
         results[n] = params.epilogue.finish(x, place, row + m, column + n);
       }
-      params.epilogue.template store<true>(results, place, row + m, column);
+      params.epilogue.template store<true>(results, corner, m, 0);
     }
   }
 };
@@ -142,9 +143,9 @@ struct JoinSlices {
   };
 
   static TORCH_MMA_DEVICE void run(const Params& params) {
-    ptx::await_previous_kernel();
     for_each_item<Config::kThreads, kLanes>(params.items, [&](i64 item, int lane, bool is_spare) {
-      const Place place = params.axes.locate(item);
+      const Place place = params.axes.template locate<typename Config::Index>(item);
+      ptx::await_previous_kernel();
       float total[4] = {};
 #pragma unroll 4
       for (int slice = lane; slice < params.slice_count; slice += kLanes) {
@@ -160,7 +161,8 @@ struct JoinSlices {
                                       kParts == 2 ? sum_lanes<kLanes>(total[n * kParts + kParts - 1]) : 0};
         results[n] = params.epilogue.finish(x, place, place[kRow], place[kColumn] + n);
       }
-      if (lane == 0 && !is_spare) params.epilogue.store(results, place, place[kRow], place[kColumn]);
+      if (lane == 0 && !is_spare)
+        params.epilogue.store(results, params.epilogue.corner(place, place[kRow], place[kColumn]), 0, 0);
     });
   }
 };

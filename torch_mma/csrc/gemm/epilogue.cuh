@@ -10,8 +10,8 @@ TORCH_MMA_DEVICE Complex<float> multiply_add(Complex<float> a, Complex<float> b,
   return {fmaf(a.real, b.real, fmaf(-a.imag, b.imag, c.real)), fmaf(a.real, b.imag, fmaf(a.imag, b.real, c.imag))};
 }
 
-// Out has Element, kParts (1 if real, 2 if complex), kInterleaved, kVector (columns that one store may cover), kScaled,
-// kAlpha, and AddendElement with kAddendParts (0 for none).
+// Out has Element, kParts (1 if real, 2 if complex), kInterleaved, kDenseRows, kVector (columns that one store may
+// cover), kScaled, kAlpha, and AddendElement with kAddendParts (0 for none).
 template <class Out>
 struct Epilogue {
   using Element = typename Out::Element;
@@ -63,27 +63,36 @@ struct Epilogue {
     }
   }
 
+  // A place in the result, and how much of the matrix lies below it and to its right.
+  struct Corner {
+    Element* pointer;
+    int rows, columns;
+  };
+
   template <class Index>
-  TORCH_MMA_DEVICE Element* address(const Place& place, int plane, Index row, Index column) const {
-    const i64 column_step = Out::kVector > 1 ? kWidth : column_stride;
-    return out + place[kOut] + plane * plane_stride + row * row_stride + column * column_step;
+  TORCH_MMA_DEVICE Corner corner(const Place& place, Index row, Index column) const {
+    constexpr Index kPlenty = 1 << 30;
+    return {out + place[kOut] + row * row_stride + column * column_step(), int(smaller(Index(rows) - row, kPlenty)),
+            int(smaller(Index(columns) - column, kPlenty))};
   }
 
-  // Stores finished results from (row, column) rightwards, as far as they lie inside the matrix. kInside: all do.
-  template <bool kInside = false, int kCount, class Index>
-  TORCH_MMA_DEVICE void store(const Complex<float> (&x)[kCount], const Place& place, Index row, Index column) const {
+  // Stores finished results side by side, as far as they lie inside the matrix. kInside says that all do.
+  template <bool kInside = false, int kCount>
+  TORCH_MMA_DEVICE void store(const Complex<float> (&x)[kCount], const Corner& corner, int down, int across) const {
     constexpr int kRun = smaller(kCount, Out::kVector);
 #pragma unroll
-    for (int i = 0; i < kCount; i += kRun) {
-      if (!kInside && (row >= Index(rows) || column + i >= Index(columns))) continue;
+    for (int plane = 0; plane < kPlanes; plane++) {
+      Element* row = corner.pointer + plane * plane_stride + down * row_stride;
 #pragma unroll
-      for (int plane = 0; plane < kPlanes; plane++) {
-        auto* target = reinterpret_cast<Vector<Element, kRun * kWidth>*>(
-            address(place, plane, row, column) + i * (Out::kVector > 1 ? kWidth : column_stride));
-        ptx::store(target, round<kRun>(x + i, plane));
+      for (int i = 0; i < kCount; i += kRun) {
+        auto* target = reinterpret_cast<Vector<Element, kRun * kWidth>*>(row + (across + i) * column_step());
+        const auto rounded = round<kRun>(x + i, plane);
+        if (kInside || (down < corner.rows && across + i < corner.columns)) ptx::store(target, rounded);
       }
     }
   }
+
+  TORCH_MMA_DEVICE i64 column_step() const { return Out::kDenseRows ? kWidth : column_stride; }
 
  private:
   static TORCH_MMA_DEVICE Complex<float> scale_add(Complex<float> factor, Complex<float> x, Complex<float> y) {

@@ -55,8 +55,8 @@ struct HopperGemm {
   static TORCH_MMA_DEVICE void run(const Params& params) {
     Shared& shared = *reinterpret_cast<Shared*>(ptx::shared_memory());
     // The shuffle tells the compiler that a warp's threads agree, which keeps descriptors in uniform registers.
-    const int thread = ptx::thread_index(), group = ptx::shuffle(thread / kGroupThreads, 0);
-    if (thread == 0) {
+    const int warp = ptx::shuffle(ptx::thread_index() / kWarpSize, 0);
+    if (warp == 0 && ptx::elect_one()) {
       for (const ptx::TensorMap& map : params.a) ptx::tma_prefetch_map(map);
       for (const ptx::TensorMap& map : params.b) ptx::tma_prefetch_map(map);
       for (int stage = 0; stage < Config::kStages; stage++) {
@@ -69,12 +69,12 @@ struct HopperGemm {
     ptx::await_previous_kernel();
     const u32 tiles = params.work.items_to_do();
 
-    if (group == 0) {
+    if (warp < 4) {
       if constexpr (kConsumers == 2) ptx::release_registers<40>();
-      if (thread == 0) produce(params, shared, tiles);
+      if (warp == 0 && ptx::elect_one()) produce(params, shared, tiles);
     } else {
       if constexpr (kConsumers == 2) ptx::claim_registers<232>();
-      consume(params, shared, tiles, group - 1);
+      consume(params, shared, tiles, warp / 4 - 1, warp % 4);
     }
     // No block may leave while another can still arrive on its barriers.
     if constexpr (kCluster > 1) ptx::sync_cluster_relaxed();
@@ -135,8 +135,8 @@ struct HopperGemm {
     }
   };
 
-  static TORCH_MMA_DEVICE void consume(const Params& params, Shared& shared, u32 tiles, int consumer) {
-    const int thread = ptx::thread_index() % kGroupThreads, warp = thread / kWarpSize;
+  static TORCH_MMA_DEVICE void consume(const Params& params, Shared& shared, u32 tiles, int consumer, int warp) {
+    const int thread = ptx::thread_index() % kGroupThreads;
     const int first_row = consumer / kGroupsN * Config::kWarpM, first_column = consumer % kGroupsN * Config::kWarpN;
     Store store(shared.results[consumer * 4 + warp]);
     Ring ring;

@@ -41,10 +41,12 @@ class StagedStore {
         if constexpr (kTma) ptx::fence_async_proxy();
         ptx::sync_warp();
         if constexpr (kTma) {
-          if (lane() == 0) ptx::tma_store(map, buffer, column + kLeft, row, place[kOut] + plane * writer.plane_stride);
+          if (ptx::elect_one())
+            ptx::tma_store(map, buffer, column + kLeft, row, place[kOut] + plane * writer.plane_stride);
         } else {
-          copy_out(buffer, writer.address(place, plane, row, column + kLeft), writer, int(writer.rows) - row,
-                   smaller(kWidth, int(writer.columns) - column - kLeft));
+          auto corner = writer.corner(place, row, column + kLeft);
+          corner.pointer += plane * writer.plane_stride, corner.columns = smaller(corner.columns, kWidth);
+          copy_out(buffer, corner, writer);
         }
       }
     });
@@ -52,7 +54,7 @@ class StagedStore {
 
   // Shared memory must outlive the stores that read it.
   TORCH_MMA_DEVICE void drain() {
-    if (kTma && lane() == 0) ptx::tma_store_wait<0>();
+    if (kTma && ptx::elect_one()) ptx::tma_store_wait<0>();
   }
 
  private:
@@ -63,22 +65,23 @@ class StagedStore {
   }
 
   TORCH_MMA_DEVICE char* next_buffer() {
-    if (kTma && lane() == 0) ptx::tma_store_wait<kBuffers - 1>();
+    if (kTma && ptx::elect_one()) ptx::tma_store_wait<kBuffers - 1>();
     ptx::sync_warp();
     return buffers_ + used_++ % kBuffers * kRows * kLineBytes;
   }
 
-  static TORCH_MMA_DEVICE void copy_out(char* buffer, typename Out::Element* corner, const Writer& writer, int rows,
-                                        int columns) {
-    constexpr int kLanesAcross = smaller(kColumns, kWarpSize);
+  static TORCH_MMA_DEVICE void copy_out(char* buffer, const typename Writer::Corner& corner, const Writer& writer) {
+    constexpr int kLanesAcross = smaller(kColumns, kWarpSize), kLanesDown = kWarpSize / kLanesAcross;
+    const int top = lane() / kLanesAcross;
 #pragma unroll 1
-    for (int column = lane() % kLanesAcross; column < columns; column += kLanesAcross) {
-      auto* top = corner + column * writer.column_stride;
+    for (int column = lane() % kLanesAcross; column < corner.columns; column += kLanesAcross) {
+      Number numbers[kRows / kLanesDown];
 #pragma unroll
-      for (int i = 0; i < kRows; i += kWarpSize / kLanesAcross) {
-        const int row = i + lane() / kLanesAcross;
-        const Number number = ptx::load(at(buffer, row, column));
-        if (row < rows) ptx::store(reinterpret_cast<Number*>(top + row * writer.row_stride), number);
+      for (int i = 0; i < kRows / kLanesDown; i++) numbers[i] = ptx::load(at(buffer, top + i * kLanesDown, column));
+      auto* target = corner.pointer + top * writer.row_stride + column * writer.column_step();
+#pragma unroll
+      for (int i = 0; i < kRows / kLanesDown; i++, target += kLanesDown * writer.row_stride) {
+        if (i * kLanesDown < corner.rows - top) ptx::store(reinterpret_cast<Number*>(target), numbers[i]);
       }
     }
   }

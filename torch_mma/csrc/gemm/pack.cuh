@@ -44,7 +44,7 @@ struct PackOperand {
     const u32 strip = Job::kRowsFastest ? thread % kStrips : thread / kLanesK;
     const u32 lane = Job::kRowsFastest ? thread / kStrips : thread % kLanesK;
     const i64 index = i64{block} * kStrips + strip;
-    const auto place = params.axes.locate(smaller(index, params.strips - 1));
+    const auto place = params.axes.template locate<typename Job::Index>(smaller(index, params.strips - 1));
     const auto source = params.source.from(place.offset + kSource, 0);
     const int first = place[kFirstGroup] + lane;
     const int end = index < params.strips ? smaller(params.groups, place[kFirstGroup] + params.groups_per_strip) : 0;
@@ -140,10 +140,11 @@ struct PackOperand {
     ptx::sync_block();
   }
 
-  // float16's least step is 2^-24. An element is tiny if that is too coarse for the 24 or 11 bits it should keep.
+  // float16's least step is 2^-24. An element is tiny if that is too coarse for the 24 or 11 bits it should keep;
+  // for 11 bits with a wide margin, which covers the smaller elements of a column that still counts as ordinary.
   static TORCH_MMA_DEVICE void judge(const Block& x, const float (&scales)[kRows], int (&score)[kRows], u32* record,
                                      i64 record_stride) {
-    constexpr float kTiny = Job::kSplit ? 0.5f : 1.0f / 8192;
+    constexpr float kTiny = Job::kSplit ? 0.5f : 1.0f / 16;
     u32 seen = 0;
 #pragma unroll
     for (int r = 0; r < kRows; r++) {

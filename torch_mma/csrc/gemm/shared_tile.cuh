@@ -40,7 +40,8 @@ class TileCopy {
 
  public:
   static constexpr int kElements = kTensors * Layout::kElements;
-  using Registers = Chunk[kTensors * kPassesDown * kPassesAlong];
+  using Words = Vector<u32, sizeof(Chunk) / 4>;
+  using Registers = Words[kTensors * kPassesDown * kPassesAlong];
 
   // `source` starts at the tile's first row, `rows` rows before the operand's end.
   TORCH_MMA_DEVICE TileCopy(const Strided<Source>& source, int rows, int k) : source_(source), rows_(rows) {
@@ -53,40 +54,44 @@ class TileCopy {
 
   // Starts the next step's copy by cp.async. `depth` is what is left of K.
   TORCH_MMA_DEVICE void copy_async(Element* tile, int depth) {
-    read(depth, [&](int, int offset, const Element* source, int valid) {
-      ptx::cp_async<sizeof(Chunk)>(tile + offset, source, valid * Layout::kWidth * sizeof(Element));
-    });
+    const auto copy = [&](int, int offset, const Element* source, int valid) {
+      ptx::cp_async<sizeof(Chunk)>(tile + offset, source, larger(valid, 0) * Layout::kWidth * sizeof(Element));
+    };
+    rows_ >= kRows&& depth >= kDepth ? for_each_chunk<true>(depth, copy) : for_each_chunk<false>(depth, copy);
+    advance();
   }
 
   // Before sm_80 a copy goes through registers: `fetch` ahead of a step's products, and `deposit` after them.
-  TORCH_MMA_DEVICE void fetch(Registers& registers, int depth) {
-    read(depth, [&](int index, int, const Element* source, int valid) {
-      if (valid == kRun) {
-        registers[index] = ptx::load_cache_global(reinterpret_cast<const Chunk*>(source));
-      } else {
-#pragma unroll
-        for (int i = 0; i < kRun; i++) registers[index][i] = i < valid ? ptx::load(source + i) : Element{};
-      }
+  TORCH_MMA_DEVICE void fetch(Registers& registers, int depth) const {
+    for_each_chunk<false>(depth, [&](int index, int, const Element* source, int valid) {
+      registers[index] = valid == kRun ? ptx::load_cache_global(reinterpret_cast<const Words*>(source)) : Words{};
     });
   }
-  TORCH_MMA_DEVICE void deposit(Element* tile, const Registers& registers) const {
-    for_each_chunk<true>(0, [&](int index, int offset, const Element*, int) {
-      ptx::store(reinterpret_cast<Chunk*>(tile + offset), registers[index]);
+  TORCH_MMA_DEVICE void deposit(Element* tile, const Registers& registers, int depth) {
+    for_each_chunk<true>(depth, [&](int index, int offset, const Element*, int) {
+      ptx::store(reinterpret_cast<Words*>(tile + offset), registers[index]);
     });
+    // A chunk that the operand's edge cuts was fetched as zeros, and is filled in here.
+    const int length = Layout::kKMajor ? depth : rows_;
+    if (length < Layout::kLength && length % kRun != 0) {
+      for_each_chunk<false>(depth, [&](int, int offset, const Element* source, int valid) {
+#pragma unroll 1
+        for (int i = 0; i < valid % kRun; i++) tile[offset + i] = ptx::load(source + i);
+      });
+    }
+    advance();
   }
 
  private:
   static TORCH_MMA_DEVICE int line() { return u32(ptx::thread_index()) / kThreadsAlong; }
   static TORCH_MMA_DEVICE int position() { return u32(ptx::thread_index()) % kThreadsAlong * kRun; }
 
-  template <class Move>
-  TORCH_MMA_DEVICE void read(int depth, Move move) {
-    rows_ >= kRows&& depth >= kDepth ? for_each_chunk<true>(depth, move) : for_each_chunk<false>(depth, move);
+  TORCH_MMA_DEVICE void advance() {
 #pragma unroll
     for (int t = 0; t < kTensors; t++) source_.tensor[t].data += kDepth * source_.k_stride(t);
   }
 
-  // Calls move(index, offset in the tile, source, how many of the chunk's numbers exist).
+  // Calls move(index, offset in the tile, source, how many of the chunk's numbers exist, if positive).
   template <bool kWhole, class Move>
   TORCH_MMA_DEVICE void for_each_chunk(int depth, Move move) const {
     const int lines = (Layout::kKMajor ? rows_ : depth) - line();
@@ -103,7 +108,7 @@ class TileCopy {
 #pragma unroll
         for (int j = 0; j < kPassesAlong; j++) {
           const int along = j * kThreadsAlong * kRun;
-          const int valid = kWhole ? kRun : down < lines ? larger(0, smaller(kRun, length - along)) : 0;
+          const int valid = kWhole ? kRun : down < lines ? smaller(kRun, length - along) : 0;
           // Whole swizzle patterns apart, two chunks' offsets differ by a constant.
           const int offset = Layout::offset(line() + down % 8, position() + along) + Layout::offset(down / 8 * 8, 0);
           move((t * kPassesDown + i) * kPassesAlong + j, t * Layout::kElements + offset,

@@ -76,7 +76,6 @@ struct WarpGemm {
   };
 
   static TORCH_MMA_DEVICE void run(const Params& params) {
-    ptx::await_previous_kernel();
     const u32 tiles = params.work.items_to_do();
     for (u32 index = ptx::block_index(); index < tiles; index += ptx::block_count()) {
       Accumulators accumulators = {};
@@ -100,6 +99,7 @@ struct WarpGemm {
     typename B::Copy b(params.b.from(tile.place.offset + kB, column), params.epilogue.columns - column, k);
     // What is left of this tile's slice of K, to copy.
     int depth = smaller(int(params.k) - k, tile.steps * Config::kTileK);
+    ptx::await_previous_kernel();
 
     if constexpr (Config::kAsync) {
       const auto copy = [&](int stage) {
@@ -124,9 +124,9 @@ struct WarpGemm {
       for (int step = -1; step < tile.steps; step++, depth -= Config::kTileK) {
         typename A::Copy::Registers next_a;
         typename B::Copy::Registers next_b;
-        if (depth > 0) a.fetch(next_a, depth), b.fetch(next_b, depth);
+        a.fetch(next_a, depth), b.fetch(next_b, depth);
         if (step >= 0) multiply(accumulators, stages[step & 1], [] {});
-        if (depth > 0) a.deposit(stages[~step & 1].a, next_a), b.deposit(stages[~step & 1].b, next_b);
+        a.deposit(stages[~step & 1].a, next_a, depth), b.deposit(stages[~step & 1].b, next_b, depth);
         ptx::sync_block();
       }
     }
@@ -187,23 +187,23 @@ struct WarpGemm {
   }
 
   static TORCH_MMA_DEVICE void write(const Accumulators& accumulators, const Params& params, const Tile& tile) {
-    const int top = tile.row * Config::kTileM + warp_corner().row;
-    const int left = tile.column * Config::kTileN + warp_corner().column;
+    const int top = tile.row * Config::kTileM + warp_corner().row + Macro::first_output().row;
+    const int left = tile.column * Config::kTileN + warp_corner().column + Macro::first_output().column;
+    const auto corner = params.epilogue.corner(tile.place, top, left);
 #pragma unroll
     for (int fragment = 0; fragment < kRepeatM * kRepeatN; fragment++) {
       const int m = fragment / kRepeatN, n = fragment % kRepeatN;
 #pragma unroll
       for (int i = 0; i < Macro::kOutputs; i += 2) {
-        const int row = top + m * Macro::kM + Macro::position(i).row;
-        const int column = left + n * Macro::kN + Macro::position(i).column;
+        const int down = m * Macro::kM + Macro::output(i).row, across = n * Macro::kN + Macro::output(i).column;
         Complex<float> pair[2];
 #pragma unroll
         for (int j = 0; j < 2; j++) {
           const auto x =
               Math::template result<kAccumulators>([&](int which) { return accumulators[which][m][n][i + j]; });
-          pair[j] = params.epilogue.finish(x, tile.place, row, column + j);
+          pair[j] = params.epilogue.finish(x, tile.place, top + down, left + across + j);
         }
-        params.epilogue.store(pair, tile.place, row, column);
+        params.epilogue.store(pair, corner, down, across);
       }
     }
   }

@@ -18,21 +18,21 @@ enum Gate { kAlways, kIfInRange, kIfOutOfRange };
 
 template <class Config>
 struct Work {
-  i64 items;    // tiles, or threads' shares
-  i64 k_steps;  // in all of K
-  Divisor slices;
+  i64 items;                       // tiles, or threads' shares
+  i64 slice_steps, longer_slices;  // the first slices of K have one step more
   Axes<Config::kRank, kTracks> axes;
   const u32* range_flag;
 
+  // Only a gated kernel waits here. The others first work out their addresses, while the kernel ahead still runs.
   TORCH_MMA_DEVICE i64 items_to_do() const {
     if constexpr (Config::kGate == kAlways) return items;
+    ptx::await_previous_kernel();
     return (ptx::load_cache_global(range_flag) != 0) == (Config::kGate == kIfOutOfRange) ? items : 0;
   }
 
-  TORCH_MMA_DEVICE i64 first_step(i64 slice) const {
-    u64 step = slice * k_steps;
-    slices.peel(step);
-    return step;
+  template <class Index>
+  TORCH_MMA_DEVICE Index first_step(Index slice) const {
+    return slice * Index(slice_steps) + smaller(slice, Index(longer_slices));
   }
 };
 
@@ -49,14 +49,14 @@ struct TileOrder {
   i64 whole_bands, columns;
 
   template <class Config>
-  TORCH_MMA_DEVICE Tile tile(const Work<Config>& work, u64 index) const {
-    u64 band = tiles.peel(index);
-    u64 column = band_tiles.peel(band);
-    const Divisor rows = i64(band) < whole_bands ? band_rows : last_band_rows;
-    const int row = band * band_rows.value + rows.peel(column);
-    const Place place = work.axes.locate(index);
-    const int first = work.first_step(place[kSlice]), end = work.first_step(place[kSlice] + 1);
-    return {row, int(band % 2 ? columns - 1 - column : column), first, end - first, place};
+  TORCH_MMA_DEVICE Tile tile(const Work<Config>& work, u32 index) const {
+    u32 band = tiles.peel(index);
+    u32 column = band_tiles.peel(band);
+    const Divisor rows = band < u32(whole_bands) ? band_rows : last_band_rows;
+    const int row = band * u32(band_rows.value) + rows.peel(column);
+    const Place place = work.axes.template locate<u32>(index);
+    const int slice = place[kSlice], first = work.first_step(slice);
+    return {row, int(band % 2 ? columns - 1 - column : column), first, work.first_step(slice + 1) - first, place};
   }
 };
 

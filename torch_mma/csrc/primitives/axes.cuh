@@ -9,10 +9,12 @@ namespace torch_mma {
 struct Divisor {
   u64 value, reciprocal;  // reciprocal = (2^64 - 1) / value
 
-  // Divides `index` in place and returns the remainder.
-  TORCH_MMA_DEVICE u64 peel(u64& index) const {
-    u64 quotient = ptx::multiply_high(index, reciprocal), remainder = index - quotient * value;
-    if (remainder >= value) quotient++, remainder -= value;  // the estimate is at most one short
+  // Divides `index`, a u32 or u64 that the divisor also fits, in place and returns the remainder.
+  template <class Index>
+  TORCH_MMA_DEVICE Index peel(Index& index) const {
+    Index quotient = sizeof(Index) == 4 ? index * (reciprocal >> 32) >> 32 : ptx::multiply_high(index, reciprocal);
+    Index remainder = index - quotient * Index(value);
+    if (remainder >= Index(value)) quotient++, remainder -= value;  // the estimate is at most one short
     index = quotient;
     return remainder;
   }
@@ -32,7 +34,9 @@ struct Axes {
     i64 stride[kTensors];
   } axis[kRank];
 
-  TORCH_MMA_DEVICE Offsets<kTensors> locate(u64 index) const {
+  template <class Index = u64>
+  TORCH_MMA_DEVICE Offsets<kTensors> locate(u64 flat_index) const {
+    Index index = flat_index;
     Offsets<kTensors> result = {};
 #pragma unroll
     for (int i = 0; i < kRank; i++) {

@@ -10,6 +10,14 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
+// True in one lane of the warp, always the same. TMA takes uniform operands, and under any other condition the compiler
+// wraps it in a loop over the lanes.
+TORCH_MMA_DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
 TORCH_MMA_DEVICE void tma_prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 // Counts the box's bytes on `barrier`.
