@@ -96,8 +96,11 @@ def test_scaled_batches(target, options):
 @on_routes
 @pytest.mark.parametrize("draw", [torch.randn, torch.rand])
 def test_long_sums(target, options, draw):
-    m, n, k = (16, 16, 4096) if target.emulated else (1024, 1024, 16384)
-    check(*operands("complex64", m, n, k, target.device, "TT", place=lambda x: x, draw=draw), options=options)
+    m, n, k = (16, 16, 16500) if target.emulated else (1024, 1024, 16384)
+    a, b = operands("complex64", m, n, k, target.device, "TT", place=lambda x: x, draw=draw)
+    check(a, b, options=options)
+    if not target.emulated:
+        check(a[:256].repeat(1, 4), b[:, :256].repeat(4, 1), options=options)
 
 
 @on_routes

@@ -18,7 +18,7 @@ from .options import (
     Operand,
     ld_matrix,
 )
-from .rules import check_options
+from .rules import check_options, default_tiles
 
 
 class MmaBuilder:
@@ -33,7 +33,7 @@ class MmaBuilder:
             for name, tile in tiles._asdict().items():
                 for size in _expect(name, tile, GemmTile):
                     _expect(f"each size of {name}", size, int)
-        self._options = MmaOptions(macro, tiles or _default_tiles(macro))
+        self._options = MmaOptions(macro, tiles or default_tiles(macro))
 
     def layout(self, layout: MmaInputLayout | None) -> MmaBuilder:
         return self._set(operand_layout=layout if layout is None else _expect("layout", layout, MmaInputLayout))
@@ -69,9 +69,9 @@ class MmaBuilder:
     def configure_mma(self, node: torch.fx.Node) -> MmaBuilder:
         """Makes a matmul node call this package's op with these options, and regenerates its module's code."""
         operands, options = _operands(node), str(self.build())
-        ours = torch.ops.torch_mma.matmul.default
-        node.args, node.kwargs = operands, {**(node.kwargs if node.target is ours else {}), "options": options}
-        node.op, node.target = "call_function", ours
+        controls = {name: value for name, value in node.kwargs.items() if name not in _OPERAND_NAMES and value}
+        node.args, node.kwargs = operands, {**controls, "options": options}
+        node.op, node.target = "call_function", torch.ops.torch_mma.matmul.default
         if node.graph.owning_module is not None:
             node.graph.owning_module.recompile()
         return self
@@ -87,23 +87,17 @@ def _expect(name: str, value: Any, kind: type) -> Any:
     return value
 
 
-def _default_tiles(macro: MacroType) -> MatMulTileOptions:
-    instruction = macro.instruction_tile
-    if macro.is_hopper:
-        return MatMulTileOptions(GemmTile(128, instruction.n, 64), GemmTile(64, instruction.n, 64), instruction)
-    if macro._is_tf32:
-        return MatMulTileOptions(GemmTile(64, 64, 16), GemmTile(32, 32, 16), instruction)
-    return MatMulTileOptions(GemmTile(128, 128, 32), GemmTile(64, 32, 32), instruction)
-
-
 def _operands(node: torch.fx.Node) -> tuple[Any, ...]:
     """The two factors of a matmul node."""
     _expect("node", node, torch.fx.Node)
-    packets = (torch.ops.aten.mm, torch.ops.aten.bmm, torch.ops.aten.matmul, torch.ops.torch_mma.matmul)
+    ours = torch.ops.torch_mma.matmul
+    packets = (torch.ops.aten.mm, torch.ops.aten.bmm, torch.ops.aten.matmul, ours)
     functions = (torch.matmul, torch.mm, torch.bmm, operator.matmul, *packets, *(packet.default for packet in packets))
     targets = {"call_function": functions, "call_method": ("matmul", "mm", "bmm")}.get(node.op, ())
-    named = [node.kwargs[name] for name in ("input", "self", "a", "other", "mat2", "b") if name in node.kwargs]
+    named = [node.kwargs[name] for name in _OPERAND_NAMES if name in node.kwargs]
     operands = (*node.args, *named)
-    if node.target not in targets or len(operands) != 2 or node.kwargs.get("out") is not None:
+    # Our own op keeps its controls. torch's `out` and `out_dtype` would be lost.
+    others = sum(value is not None for value in node.kwargs.values()) - len(named)
+    if node.target not in targets or len(operands) != 2 or (others and node.target not in (ours, ours.default)):
         raise ValueError(f"node {node.name!r} ({node.op} {node.target}) is not a plain matmul of two operands")
     return operands

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from . import cost, work
 from .gpu import Gpu
-from .launch import MAX_BLOCKS, Axis, Kernel, Launch, ceil_div, round_up
+from .launch import MAX_BLOCKS, Axis, Kernel, Launch, ceil_div, next_power_of_two, round_up
 from .options import GemmTile, MacroType, MatMulTileOptions, MmaOptions
 from .problem import Problem
 from .work import Track
@@ -51,7 +51,7 @@ def _shape(problem: Problem, batch_axes: list[Axis], m: int, n: int, lanes: int)
         (work.dividing_vector(x, False, rows), work.dividing_vector(x, True, deepest)) for x, rows in ((a, m), (b, n))
     ]
     step = max(vectors[0][1], vectors[1][1])
-    unroll = min(deepest // step, 8)
+    unroll = min(deepest // step, 8, next_power_of_two(ceil_div(a.columns, step * lanes)))
 
     # Neighbouring threads go along the axis on which they touch the fewest cache lines.
     down = work.axis(ceil_div(out.rows, m), {Track.ROW: m})
@@ -147,7 +147,7 @@ def estimates(problem: Problem, traffic: cost.Traffic, gpu: Gpu) -> Iterator[tup
             steps, resident = ceil_div(traffic.k, shape.step * lanes), gpu.resident_blocks(THREADS, shape.registers, 0)
             for slices in cost.slice_counts(blocks, steps, gpu.sms * resident, 2 * shape.unroll):
                 own_steps = ceil_div(steps, slices)
-                rounds = own_steps // shape.unroll + own_steps % shape.unroll
+                rounds = ceil_div(own_steps, shape.unroll)
                 latency = (
                     ITEM_LATENCY_CYCLES + 2 * end_instructions + rounds * LOAD_LATENCY_CYCLES + own_steps * instructions
                 )

@@ -90,7 +90,7 @@ def launch(problem: Problem, options: MmaOptions, recipe: Recipe, gpu: Gpu, gate
     batches, m, n, k = problem.shape
     assert options.stages
 
-    maps, sources = [], []
+    maps, sources, loaded_bytes = [], [], 0
     units = [1] * work.TRACKS  # TMA counts batches in its own strides
     for operand, matrix, track, rows, sharers in (
         (Operand.A, problem.a, work.Track.A, cta.m, cluster_n),
@@ -99,9 +99,12 @@ def launch(problem: Problem, options: MmaOptions, recipe: Recipe, gpu: Gpu, gate
         k_major = is_k_major(options.operand_layout, operand)
         sources.append(Config.of(kPlanes=matrix.parts, kKMajor=k_major))
         lines = matrix if k_major else matrix.transposed()
+        # TMA is slow to fill lines past the edge with zeros, and results from rows past the edge are never stored.
+        box = (SWIZZLE_SPAN, min(rows // sharers, matrix.rows) if k_major else cta.k // sharers)
+        boxes = ceil_div(cta.k if k_major else rows, SWIZZLE_SPAN) * sharers * (1 if recipe.gauss else matrix.parts)
+        loaded_bytes += boxes * 2 * math.prod(box)
         for index, plane in enumerate(lines.planes):
             units[track + index % 2], extent = batch_coordinate(plane.batch_strides, problem.batch)
-            box = (SWIZZLE_SPAN, (rows if k_major else cta.k) // sharers)
             maps.append(_tensor_map(lines, plane, units[track + index % 2], extent, box))
 
     out, by_tma = problem.out, _stores_by_tma(problem, macro.n)
@@ -113,7 +116,7 @@ def launch(problem: Problem, options: MmaOptions, recipe: Recipe, gpu: Gpu, gate
         Axis(size, tuple(x // unit for x, unit in zip(strides, units))) for size, strides in work.batch_axes(problem)
     ]
 
-    shared = resources.shared_bytes(options, options.stages, resources.stage_bytes(options, recipe))
+    shared = resources.shared_bytes(options, recipe, options.stages, resources.stage_bytes(options, recipe))
     config = work.product_config(
         problem,
         axes,
@@ -131,6 +134,7 @@ def launch(problem: Problem, options: MmaOptions, recipe: Recipe, gpu: Gpu, gate
         kClusterM=cluster_m,
         kClusterN=cluster_n,
         kSplit=recipe.split,
+        kRunSteps=resources.run_steps(options, recipe, ceil_div(k, cta.k * problem.slices)),
         kTmaStore=by_tma,
         kStoreBuffers=STORE_BUFFERS,
         kSharedBytes=shared,
@@ -140,6 +144,7 @@ def launch(problem: Problem, options: MmaOptions, recipe: Recipe, gpu: Gpu, gate
     arguments = (
         *maps,
         *([out_map] if by_tma else [0] * 16),
+        loaded_bytes,
         *work.work_words(tiles, ceil_div(k, cta.k), problem.slices, axes, gate),
         *work.tile_order_words(rows, columns, BAND_ROWS // (cta.m * cluster_m)),
         *work.epilogue_words(problem, units[work.Track.OUT]),

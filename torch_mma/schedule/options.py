@@ -147,6 +147,16 @@ class MmaOptions:
             raise ValueError("these options have no node: record one with MmaBuilder.accumulator")
         return self._node
 
+    def __getstate__(self) -> dict[str, object]:
+        """A node cannot be saved apart from its graph."""
+        return vars(self) | {"_node": None}
+
+    def __deepcopy__(self, memo: object) -> MmaOptions:
+        return self
+
+    def __copy__(self) -> MmaOptions:
+        return self
+
     def __str__(self) -> str:
         """Exported graphs store this text, so fields may be added but never changed. Defaults are left out."""
         fields = {
@@ -158,7 +168,8 @@ class MmaOptions:
             "cluster": self.cluster != (1, 1) and f"{self.cluster[0]}x{self.cluster[1]}",
             "split_k": self.split_k != 1 and self.split_k,
         }
-        return " ".join([self.macro.name, *(f"{name}={value}" for name, value in fields.items() if value)])
+        given = {name: value for name, value in fields.items() if value is not None and value is not False}
+        return " ".join([self.macro.name, *(f"{name}={value}" for name, value in given.items())])
 
     @staticmethod
     def parse(text: str) -> MmaOptions:

@@ -21,13 +21,14 @@ from .launch import (
     merge_axes,
     round_up,
 )
-from .options import MmaInputLayout, Operand, is_k_major, layout_of
+from .options import MacroType, MmaInputLayout, MmaOptions, Operand, is_k_major, layout_of
 from .problem import Matrix, Plane, Problem
 from .recipe import Recipe, Route
 
 THREADS, RESIDENT_BLOCKS = 256, 3
 LONG_STRIP_THREADS, LONG_STRIP_DEPTH = 1024, 2048
 STRIP_BYTES = 64  # that a block reads side by side, when it must own whole rows that do not lie along memory
+MOST_ROWS_FOR_NARROW_COPIES = 512
 GROUP = 8  # of K, that a thread packs at once
 START_SECONDS = 2.0e-6
 RANGE_CHECK_SECONDS = 5.0e-6  # clearing the record, judging it, and the launch that then has nothing to do
@@ -37,6 +38,12 @@ _RECORD_HEADER_WORDS = 2
 _TRACKS = 6  # two source planes, the target, the scales, the record, the first group
 
 
+class Move(NamedTuple):
+    matrix: Matrix
+    k_major: bool  # in the kernel
+    is_packed: bool
+
+
 def layout_for(problem: Problem, recipe: Recipe) -> MmaInputLayout:
     """The layout in which the operands need the least moving. Scaled rows are always packed along K."""
     if recipe.route is Route.PACKED and recipe.scaled:
@@ -44,14 +51,26 @@ def layout_for(problem: Problem, recipe: Recipe) -> MmaInputLayout:
     return layout_of(problem.a.is_row_major, problem.b.is_row_major)
 
 
-def is_needed(matrix: Matrix, batch: tuple[int, ...], k_major: bool, recipe: Recipe) -> bool:
-    if recipe.route is not Route.PLANES:
-        return recipe.route is Route.PACKED
-    if recipe.gauss or matrix.width == 2 or matrix.vector(k_major) < GROUP:
-        return True
-    lines = matrix if k_major else matrix.transposed()
-    return any(
-        (lines.rows > 1 and not plane.row_stride) or batch_coordinate(plane.batch_strides, batch)[1] >= 2**31
+def plan_moves(problem: Problem, macro: MacroType, layout: MmaInputLayout | None, recipe: Recipe) -> list[Move]:
+    """What becomes of A and of B."""
+    moves = []
+    for operand, matrix, other in ((Operand.A, problem.a, problem.b), (Operand.B, problem.b, problem.a)):
+        k_major = is_k_major(layout, operand)
+        is_packed = recipe.route is Route.PACKED
+        if recipe.route is Route.PLANES:
+            # cp.async can also move 4 or 8 bytes at a time, which beats a packing pass unless it is done over and over.
+            least_vector = 2 if macro.is_ampere and other.rows <= MOST_ROWS_FOR_NARROW_COPIES else GROUP
+            is_packed = recipe.gauss or matrix.width == 2 or matrix.vector(k_major) < least_vector
+            is_packed |= macro.is_hopper and not _has_tensor_map(
+                matrix if k_major else matrix.transposed(), problem.batch
+            )
+        moves.append(Move(matrix, k_major, is_packed))
+    return moves
+
+
+def _has_tensor_map(lines: Matrix, batch: tuple[int, ...]) -> bool:
+    return all(
+        (lines.rows == 1 or plane.row_stride > 0) and batch_coordinate(plane.batch_strides, batch)[1] < 2**31
         for plane in lines.planes
     )
 
@@ -98,12 +117,13 @@ def _threads(problem: Problem, recipe: Recipe) -> int:
     return LONG_STRIP_THREADS if has_strips and problem.a.columns >= LONG_STRIP_DEPTH else THREADS
 
 
-def pack(problem: Problem, layout: MmaInputLayout | None, recipe: Recipe, workspace: Workspace) -> Packing:
+def pack(problem: Problem, options: MmaOptions, recipe: Recipe, workspace: Workspace) -> Packing:
     threads = _threads(problem, recipe)
     operands, jobs, record_words = [problem.a, problem.b], [], 0
-    for i, operand in enumerate((Operand.A, Operand.B)):
-        matrix, k_major = operands[i], is_k_major(layout, operand)
-        if not is_needed(matrix, problem.batch, k_major, recipe):
+    for i, (matrix, k_major, is_packed) in enumerate(
+        plan_moves(problem, options.macro, options.operand_layout, recipe)
+    ):
+        if not is_packed:
             continue
         if k_major or recipe.scaled:
             operands[i], job = _job(matrix, problem.batch, k_major, recipe, workspace, threads, record_words)

@@ -110,8 +110,8 @@ def _launches(
         return (hopper if options.macro.is_hopper else warp_mma).launch(problem, options, recipe, gpu, gate)
 
     packed, launches, flag = pack.Packing(problem, [], None)
-    if recipe.route in (Route.PLANES, Route.PACKED):
-        packed, launches, flag = pack.pack(problem, options.operand_layout, recipe, workspace)
+    if recipe.route is not Route.CORES:
+        packed, launches, flag = pack.pack(problem, options, recipe, workspace)
     launches.append(product(packed, options, recipe, Gate.on(flag, raised=False) if flag else Gate()))
     if flag:
         launches.append(product(problem, *_for_wide_range(problem, precision, gpu), Gate.on(flag, raised=True)))

@@ -13,6 +13,7 @@ from .options import MacroType, MmaOptions, Operand, is_k_major
 
 SPLIT_RUN = 16  # split float16 planes alternate along K: so many high halves, then their low halves
 SWIZZLE_SPAN = 64  # 16-bit elements in a line of TMA's 128-byte swizzle
+MOST_FOLDS = 512  # into one float32 accumulator, before their rounding errors near 4e-7
 STORE_BUFFERS = 2  # of 16 such lines, for each of Hopper's consumer warps
 
 
@@ -118,8 +119,19 @@ def stage_bytes(options: MmaOptions, recipe: Recipe, widths: tuple[int, int] = (
     return total * recipe.element.itemsize
 
 
-def shared_bytes(options: MmaOptions, stages: int, stage: int) -> int:
+def run_steps(options: MmaOptions, recipe: Recipe, steps: int) -> int:
+    """How often a split product of so many steps must empty its accumulators (algebra.cuh); 0 for never."""
+    folds = (
+        1
+        if options.macro.is_hopper
+        else options.tiles.cta_tile.k // (options.tiles.instruction_tile.k * recipe.depth_factor)
+    )
+    return max(MOST_FOLDS // (2 * folds), 1) if recipe.split and steps * folds > MOST_FOLDS else 0
+
+
+def shared_bytes(options: MmaOptions, recipe: Recipe, stages: int, stage: int) -> int:
     if not options.macro.is_hopper:
-        return stages * stage
+        result_strip = 16 * (options.tiles.warp_tile.n | 8) * 4 * min(recipe.accumulators, 2)
+        return max(stages * stage, workers(options) * result_strip)
     barriers, store_buffers = 16 * stages, workers(options) * 4 * STORE_BUFFERS * 16 * 128
     return stages * stage + barriers + store_buffers

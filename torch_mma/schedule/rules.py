@@ -6,11 +6,22 @@ import torch
 
 from . import recipe as resources
 from .gpu import TYPICAL_GPUS, Gpu
-from .options import GemmTile, MacroType, MmaOptions
+from .options import GemmTile, MacroType, MatMulTileOptions, MmaOptions
 from .recipe import SPLIT_RUN, SWIZZLE_SPAN, Recipe, Route
 
 MAX_SLICES = 4096
 _MOST_SHARED_BYTES = max(gpu.shared_bytes for gpu in TYPICAL_GPUS.values())
+
+
+def default_tiles(macro: MacroType, shallow: bool = False) -> MatMulTileOptions:
+    """Tiles whose accumulators fit in every dtype. `shallow` ones also fit the smallest shared memory."""
+    instruction = macro.instruction_tile
+    if macro.is_hopper:
+        return MatMulTileOptions(GemmTile(128, instruction.n, 64), GemmTile(64, instruction.n, 64), instruction)
+    if macro._is_tf32:
+        return MatMulTileOptions(GemmTile(64, 64, 16), GemmTile(32, 32, 16), instruction)
+    k = 64 if macro.is_ampere and not shallow else 32  # with 64, cp.async moves whole cache lines
+    return MatMulTileOptions(GemmTile(128, 128, k), GemmTile(64, 32, k), instruction)
 
 
 def check_options(options: MmaOptions) -> None:
@@ -24,7 +35,8 @@ def check_options(options: MmaOptions) -> None:
     if options.cluster not in ((1, 1), (2, 1), (1, 2))[: 3 if macro.is_hopper else 1]:
         raise ValueError(f"cluster must be 1x1, or with a Hopper macro 2x1 or 1x2, not {options.cluster}")
     if macro is MacroType.NO_MMA:
-        if cta[:2] != warp[:2] or not {cta.m, cta.n} <= {1, 2, 4, 8} or warp.k != 1 or 32 % cta.k or options.stages:
+        is_block = cta[:2] == warp[:2] and {cta.m, cta.n} <= {1, 2, 4, 8} and warp.k == 1 and 32 % cta.k == 0
+        if not is_block or options.stages is not None:
             raise ValueError("NO_MMA takes no stages, and tiles MxNxL and MxNx1 that divide 8x8x32")
         return
 
@@ -62,6 +74,8 @@ def fit(options: MmaOptions, recipe: Recipe, widths: tuple[int, int], gpu: Gpu) 
     """Checks tensor-core options, whose layout is resolved, against a dtype and a GPU, and settles their stages."""
     if recipe.depth_factor == 2 and options.tiles.cta_tile.k % (2 * SPLIT_RUN):
         raise ValueError(f"options: precision 'highest' needs a cta tile whose k divides by {2 * SPLIT_RUN}")
+    if options.tiles == default_tiles(options.macro) and _shared_bytes(options, recipe, widths) > gpu.shared_bytes:
+        options = replace(options, tiles=default_tiles(options.macro, shallow=True))
     _check_fits(options, recipe, widths, gpu.shared_bytes, f"sm_{gpu.arch}")
     if options.stages is not None:
         return options
@@ -71,9 +85,16 @@ def fit(options: MmaOptions, recipe: Recipe, widths: tuple[int, int], gpu: Gpu) 
     else:
         wanted = 2 if not options.macro.is_ampere else 4 if 4 * stage <= gpu.shared_bytes // 3 else 3
     room = (
-        count for count in range(wanted, 1, -1) if resources.shared_bytes(options, count, stage) <= gpu.shared_bytes
+        count
+        for count in range(wanted, 1, -1)
+        if resources.shared_bytes(options, recipe, count, stage) <= gpu.shared_bytes
     )
     return replace(options, stages=next(room))
+
+
+def _shared_bytes(options: MmaOptions, recipe: Recipe, widths: tuple[int, int]) -> int:
+    """With the fewest stages, unless the options name a number."""
+    return resources.shared_bytes(options, recipe, options.stages or 2, resources.stage_bytes(options, recipe, widths))
 
 
 def _check_divides(part_name: str, part: GemmTile, whole_name: str, whole: GemmTile) -> None:
@@ -88,8 +109,7 @@ def _check_fits(options: MmaOptions, recipe: Recipe, widths: tuple[int, int], sh
             f"options: the accumulators of warp tile {options.tiles.warp_tile} take {registers} registers a thread, "
             f"and {limit} are free"
         )
-    stages = options.stages or 2
-    shared = resources.shared_bytes(options, stages, resources.stage_bytes(options, recipe, widths))
+    stages, shared = options.stages or 2, _shared_bytes(options, recipe, widths)
     if shared > shared_limit:
         raise ValueError(
             f"options: {stages} stages of cta tile {options.tiles.cta_tile} take {shared} bytes of shared memory, "

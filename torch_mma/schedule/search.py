@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from . import cores, cost, hopper, pack, rules, slices, warp_mma
 from .gpu import MIB, Gpu
-from .options import MacroType, MmaInputLayout, MmaOptions, Operand, is_k_major
+from .options import MacroType, MmaInputLayout, MmaOptions
 from .problem import Problem
 from .recipe import Recipe, Route, recipe_for
 
@@ -60,12 +60,8 @@ def search(problem: Problem, precision: str, gauss: bool, gpu: Gpu, exhaustive: 
 
     for macro, recipe in _families(problem, precision, gauss, gpu):
         layout = pack.layout_for(problem, recipe)
-        majors = [(x, is_k_major(layout, operand)) for x, operand in ((a, Operand.A), (b, Operand.B))]
-        packed = [
-            (x, pack.packed_bytes(x, batch, major, recipe))
-            for x, major in majors
-            if pack.is_needed(x, batch, major, recipe)
-        ]
+        moves = pack.plan_moves(problem, macro, layout, recipe)
+        packed = [(x, pack.packed_bytes(x, batch, major, recipe)) for x, major, is_packed in moves if is_packed]
         packing = pack.seconds(packed, batch, recipe, gpu) if packed else 0
         packed_bytes = sum(bytes_ for _, bytes_ in packed)
         rate = (
@@ -75,7 +71,9 @@ def search(problem: Problem, precision: str, gauss: bool, gpu: Gpu, exhaustive: 
         if packed_bytes > workspace_limit or (least > best and not exhaustive):
             continue
         read = traffic._replace(input_bytes=traffic.input_bytes + packed_bytes - sum(x.bytes(batch) for x, _ in packed))
-        copies = [warp_mma.copy_costs(x, major, recipe) for x, major in majors]
+        copies = [
+            warp_mma.copy_costs(x, major, 8 if is_packed else x.vector(major), recipe) for x, major, is_packed in moves
+        ]
         for tiling in _tilings(macro, recipe, layout, read_widths(problem, recipe), gpu):
             cta, _, instruction = tiling.tiles
             if cta.m >= 2 * max(traffic.m, instruction.m) or cta.n >= 2 * max(traffic.n, 16):

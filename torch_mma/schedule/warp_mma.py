@@ -26,6 +26,7 @@ _HALF_TILES = (
     (128, 256, 32, 64, 64),
     (128, 128, 32, 64, 64),
     (128, 128, 32, 64, 32),
+    (128, 128, 64, 64, 32),
     (128, 64, 32, 32, 32),
     (64, 64, 32, 32, 32),
     (64, 32, 64, 16, 32),
@@ -49,6 +50,7 @@ _TF32_TILES = (
     (64, 16, 32, 16, 16),
     (16, 16, 16, 16, 16),
     (64, 8, 32, 16, 8),
+    (128, 8, 16, 32, 8),
 )
 _NARROW_MACROS = {
     MacroType.TURING_16_16_16: MacroType.TURING_16_8_16,
@@ -84,17 +86,17 @@ def _registers(options: MmaOptions, recipe: Recipe) -> int:
 def _occupancy(options: MmaOptions, recipe: Recipe, widths: tuple[int, int], gpu: Gpu) -> tuple[int, int]:
     """A block's shared bytes, and how many blocks an SM holds."""
     assert options.stages
-    shared = options.stages * resources.stage_bytes(options, recipe, widths)
+    shared = resources.shared_bytes(options, recipe, options.stages, resources.stage_bytes(options, recipe, widths))
     return shared, max(1, gpu.resident_blocks(resources.threads(options), _registers(options, recipe), shared))
 
 
-def copy_costs(matrix: Matrix, k_major: bool, recipe: Recipe) -> tuple[float, float]:
+def copy_costs(matrix: Matrix, k_major: bool, vector: int, recipe: Recipe) -> tuple[float, float]:
     """Copy instructions and cache lines that a warp spends on 32 numbers of an operand's planes."""
     if recipe.route is not Route.DIRECT:
-        return 1 / 8, 1.0
+        return 1 / vector, 1.0
     plane = matrix.planes[0]
     stride = (plane.column_stride if k_major else plane.row_stride) * matrix.dtype.itemsize
-    return 1 / (matrix.vector(k_major) * matrix.width), min(max(stride / 2, 2), 32) / matrix.width
+    return 1 / (vector * matrix.width), min(max(stride / 2, 2), 32) / matrix.width
 
 
 def estimates(
@@ -141,7 +143,7 @@ def estimates(
 
 
 def launch(problem: Problem, options: MmaOptions, recipe: Recipe, gpu: Gpu, gate: work.Gate) -> Launch:
-    """16-bit operands are planes that lie in the options' layout, in whole vectors. 32-bit ones may lie in any way."""
+    """16-bit operands are planes that lie in the options' layout, in vectors. 32-bit ones may lie in any way."""
     cta, warp, instruction = options.tiles
     macro, (batches, m, n, k), axes = options.macro, problem.shape, work.batch_axes(problem)
     assert options.stages
@@ -166,7 +168,7 @@ def launch(problem: Problem, options: MmaOptions, recipe: Recipe, gpu: Gpu, gate
         gate,
         A=source(Operand.A, problem.a),
         B=source(Operand.B, problem.b),
-        Out=work.epilogue_config(problem, 2),
+        Out=work.epilogue_config(problem, 4),
         kTileM=cta.m,
         kTileN=cta.n,
         kTileK=cta.k,
@@ -176,6 +178,7 @@ def launch(problem: Problem, options: MmaOptions, recipe: Recipe, gpu: Gpu, gate
         kStages=options.stages,
         kAsync=macro.is_ampere,
         kSplit=recipe.split,
+        kRunSteps=resources.run_steps(options, recipe, ceil_div(k, cta.k * problem.slices)),
         kSharedBytes=shared,
     )
     rows, columns = ceil_div(m, cta.m), ceil_div(n, cta.n)

@@ -74,6 +74,10 @@ void cp_async(void* target, const void* source, int valid_bytes = kBytes) {
   static_assert(kBytes == 4 || kBytes == 8 || kBytes == 16, "cp.async moves 4, 8 or 16 bytes");
   emulator::cp_async(target, source, kBytes, valid_bytes);
 }
+template <int kBytes, int kArch = kTargetArch>
+void cp_async_or_zero(void* target, const void* source, bool is_valid) {
+  cp_async<kBytes, kArch>(target, source, is_valid ? kBytes : 0);
+}
 template <int kArch = kTargetArch>
 void cp_async_commit() {
   static_assert(kArch >= 80, "cp.async needs sm_80");

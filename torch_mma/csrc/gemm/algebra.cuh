@@ -55,4 +55,27 @@ TORCH_MMA_DEVICE constexpr int level_b(int product) { return product == 1; }
 // Split float16 planes alternate along K: this many high halves, then their low halves.
 constexpr int kSplitRun = 16;
 
+// Calls `step` so many times. After some hundreds of folds their own rounding errors would outgrow float32 accuracy, so
+// with kRunSteps the accumulators are emptied that often into totals, which wait in local memory.
+template <int kRunSteps, class Accumulators, class Step>
+TORCH_MMA_DEVICE void for_each_step(Accumulators& accumulators, int steps, Step step) {
+  if constexpr (kRunSteps == 0) {
+#pragma unroll 1
+    for (; steps > 0; steps--) step();
+  } else {
+    constexpr int kCount = sizeof(Accumulators) / sizeof(float);
+    float* run = reinterpret_cast<float*>(&accumulators);
+    float totals[2][kCount];  // they take turns: an index that is not a constant keeps them out of the registers
+#pragma unroll 1
+    for (int done = 0, turn = 0; done < steps; done += kRunSteps, turn ^= 1) {
+      for_each_step<0>(accumulators, smaller(steps - done, kRunSteps), step);
+#pragma unroll
+      for (int i = 0; i < kCount; i++) {
+        const float total = totals[turn][i] = run[i] + (done > 0 ? totals[turn ^ 1][i] : 0);
+        run[i] = done + kRunSteps < steps ? 0 : total;
+      }
+    }
+  }
+}
+
 }  // namespace torch_mma

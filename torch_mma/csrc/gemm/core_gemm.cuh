@@ -88,28 +88,27 @@ struct CoreGemm {
   static TORCH_MMA_DEVICE void add_steps(Block& block, const A& a, const B& b, i64 step, i64 end) {
 #pragma unroll 1
     for (; step + (Config::kUnroll - 1) * kLanes < end; step += Config::kUnroll * kLanes) {
-      add_some<Config::kUnroll>(block, a, b, step);
+      add_round<false>(block, a, b, step, Config::kUnroll);
     }
-    if constexpr (Config::kUnroll > 1) {
-#pragma unroll 1
-      for (; step < end; step += kLanes) add_some<1>(block, a, b, step);
-    }
+    if (Config::kUnroll > 1 && step < end) add_round<true>(block, a, b, step, (int(end - step) + kLanes - 1) / kLanes);
   }
 
-  // All loads come first, to be in flight together.
-  template <int kSteps>
-  static TORCH_MMA_DEVICE void add_some(Block& block, const A& a, const B& b, i64 step) {
+  // A round's loads all come first, to be in flight together. A short one reads its first step again, unused.
+  template <bool kShort>
+  static TORCH_MMA_DEVICE void add_round(Block& block, const A& a, const B& b, i64 step, int count) {
+    constexpr int kSteps = larger(Config::kUnroll - kShort, 1);
     float x[kSteps][Config::A::kPlanes][kM][kDepth], y[kSteps][Config::B::kPlanes][kN][kDepth];
 #pragma unroll
-    for (int s = 0; s < kSteps; s++)
-      a.read(x[s], (step + s * kLanes) * kDepth), b.read(y[s], (step + s * kLanes) * kDepth);
+    for (int s = 0; s < kSteps; s++) {
+      const i64 k = (step + (s < count ? s * kLanes : 0)) * kDepth;
+      a.read(x[s], k), b.read(y[s], k);
+    }
 #pragma unroll
     for (int i = 0; i < kSteps * kDepth * Math::kTerms; i++) {
       const int s = i / (kDepth * Math::kTerms), d = i / Math::kTerms % kDepth, term = i % Math::kTerms;
       for_each_result([&](int sum, int m, int n) {
-        const float factor = x[s][Math::plane_a(sum, term)][m][d];
-        block[sum][m][n] =
-            fmaf(Math::sign(sum, term) < 0 ? -factor : factor, y[s][Math::plane_b(sum, term)][n][d], block[sum][m][n]);
+        const float left = x[s][Math::plane_a(sum, term)][m][d], right = y[s][Math::plane_b(sum, term)][n][d];
+        if (s < count) block[sum][m][n] = fmaf(Math::sign(sum, term) < 0 ? -left : left, right, block[sum][m][n]);
       });
     }
   }

@@ -32,6 +32,7 @@ struct HopperGemm {
 
   struct Params {
     ptx::TensorMap a[Config::A::kPlanes], b[Config::B::kPlanes], out;
+    i64 loaded_bytes;  // of a stage: less than all when an operand has fewer rows than a tile
     Work<Config> work;
     TileOrder order;  // of clusters' tiles
     Epilogue<typename Config::Out> epilogue;
@@ -104,7 +105,7 @@ struct HopperGemm {
           char* stage = shared.stages[ring.stage];
           TransactionBarrier& full = shared.stage_full[ring.stage];
           shared.stage_empty[ring.stage].wait(ring.parity ^ 1);
-          full.arrive_and_expect(kStageBytes);
+          full.arrive_and_expect(params.loaded_bytes);
 #pragma unroll
           for (int plane = pass; plane < pass + kPlanesA; plane++, stage += TileA::kBytes) {
             TileA::load(stage, params.a[plane], full.state(), tile.row, step, tile.place[track(kA, plane)], rank());
@@ -209,8 +210,7 @@ struct HopperGemm {
   static TORCH_MMA_DEVICE void sum_in_pieces(Accumulators& parts, int steps, Ring& ring, Acquire acquire,
                                              Release release) {
     float piece[kRegisters] = {};
-#pragma unroll 1
-    for (int step = 0; step < steps; step++) {
+    for_each_step<Config::kRunSteps>(parts, steps, [&] {
       Operands operands;
       static_for<Math::kSums>([&](auto sum) {
         constexpr int kSum = decltype(sum)::kValue;
@@ -240,13 +240,12 @@ struct HopperGemm {
           ptx::pin(parts[kAccumulators - 1][f]);
         }
       });
-    }
+    });
   }
 
   // `row` and `column` are the corner of the warp's 16 rows in its first fragment.
   static TORCH_MMA_DEVICE void write(const Params& params, Store& store, const Accumulators& accumulators,
                                      const Place& place, int row, int column) {
-    const int lane = ptx::thread_index() % kWarpSize;
 #pragma unroll
     for (int f = 0; f < kFragments; f++) {
       const int top = row + f / kRepeatN * kMacroM, left = column + f % kRepeatN * kMacroN;
@@ -254,8 +253,8 @@ struct HopperGemm {
 #pragma unroll
       for (int i = 0; i < kRegisters; i++) {
         const auto x = Math::template result<kAccumulators>([&](int which) { return accumulators[which][f][i]; });
-        results[i] =
-            params.epilogue.finish(x, place, top + lane / 4 + i / 2 % 2 * 8, left + i / 4 * 8 + lane % 4 * 2 + i % 2);
+        results[i] = params.epilogue.finish(x, place, top + int(lane() / 4) + i / 2 % 2 * 8,
+                                            left + i / 4 * 8 + int(lane() % 4) * 2 + i % 2);
       }
       store.write(results, params.epilogue, params.out, place, top, left);
     }

@@ -58,8 +58,6 @@ class StagedStore {
   }
 
  private:
-  static TORCH_MMA_DEVICE u32 lane() { return ptx::thread_index() & kLaneIndexBits; }
-
   static TORCH_MMA_DEVICE Number* at(char* buffer, u32 row, u32 column) {
     return reinterpret_cast<Number*>(buffer + row * kLineBytes + (column * u32{sizeof(Number)} ^ row % 8 * 16));
   }

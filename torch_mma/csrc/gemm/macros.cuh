@@ -4,8 +4,8 @@
 
 #include <gemm/planar_iterator.cuh>
 #include <gemm/shared_tile.cuh>
+#include <gemm/work.cuh>
 #include <ptx/mma.cuh>
-#include <ptx/warp.cuh>
 
 namespace torch_mma {
 
@@ -17,8 +17,6 @@ struct Registers {
 struct Position {
   int row, column;
 };
-
-TORCH_MMA_DEVICE u32 lane() { return ptx::thread_index() & kLaneIndexBits; }
 
 // Walks the fragments of one plane's tile. Reader has the fragment's kRows, kDepth, kRegisters and how to `read` it.
 template <class Layout, class Reader>
@@ -53,9 +51,10 @@ template <int kColumns, int kDepth>
 struct M16N8Shape {
   static constexpr int kM = 16, kN = kColumns, kK = kDepth, kOutputs = kColumns / 2;
 
-  // Where a lane's first output lies, and output i from there. Outputs come in pairs along a row.
-  static TORCH_MMA_DEVICE Position first_output() { return {int(lane() / 4), int(lane() % 4) * 2}; }
-  static TORCH_MMA_DEVICE Position output(int i) { return {i / 2 % 2 * 8, i / 4 * 8}; }
+  // Where a lane's output i lies. Outputs come in pairs along a row.
+  static TORCH_MMA_DEVICE Position output(int i) {
+    return {int(lane() / 4) + i / 2 % 2 * 8, int(lane() % 4) * 2 + i / 4 * 8};
+  }
 };
 
 template <int kColumns>
@@ -126,10 +125,9 @@ struct Volta {
   static TORCH_MMA_DEVICE int quarter(bool is_a) { return lane() / (is_a ? 4 : 8) % 2 * 8; }
   static TORCH_MMA_DEVICE int half() { return lane() / 16 * 4; }
 
-  static TORCH_MMA_DEVICE Position first_output() {
-    return {quarter(true) + half() + int(lane() & 1), quarter(false) + int(lane() & 2)};
+  static TORCH_MMA_DEVICE Position output(int i) {
+    return {quarter(true) + half() + int(lane() & 1) + (i & 2), quarter(false) + int(lane() & 2) + (i & 4)};
   }
-  static TORCH_MMA_DEVICE Position output(int i) { return {i & 2, i & 4}; }
 
   template <class Source, bool kIsA>
   struct Reader {

@@ -6,8 +6,6 @@
 
 namespace torch_mma {
 
-TORCH_MMA_DEVICE constexpr int common_divisor(int a, int b) { return b == 0 ? a : common_divisor(b, a % b); }
-
 template <class Source, int kRows, int kDepth>
 struct SharedTile {
   using Element = typename Source::Element;
@@ -55,7 +53,11 @@ class TileCopy {
   // Starts the next step's copy by cp.async. `depth` is what is left of K.
   TORCH_MMA_DEVICE void copy_async(Element* tile, int depth) {
     const auto copy = [&](int, int offset, const Element* source, int valid) {
-      ptx::cp_async<sizeof(Chunk)>(tile + offset, source, larger(valid, 0) * Layout::kWidth * sizeof(Element));
+      if constexpr (kRun == 1) {
+        ptx::cp_async_or_zero<sizeof(Chunk)>(tile + offset, source, valid > 0);
+      } else {
+        ptx::cp_async<sizeof(Chunk)>(tile + offset, source, larger(valid, 0) * Layout::kWidth * sizeof(Element));
+      }
     };
     rows_ >= kRows&& depth >= kDepth ? for_each_chunk<true>(depth, copy) : for_each_chunk<false>(depth, copy);
     advance();

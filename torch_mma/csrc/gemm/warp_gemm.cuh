@@ -3,8 +3,8 @@
 #pragma once
 
 #include <gemm/algebra.cuh>
-#include <gemm/epilogue.cuh>
 #include <gemm/macros.cuh>
+#include <gemm/warp_store.cuh>
 #include <ptx/barrier.cuh>
 
 namespace torch_mma {
@@ -64,7 +64,10 @@ struct WarpGemm {
   struct Stage {
     Element a[A::Copy::kElements], b[B::Copy::kElements];
   };
-  static_assert(Config::kStages * sizeof(Stage) == Config::kSharedBytes, "the scheduler must know a stage's size");
+  // The strips take over the stages' memory.
+  using Strip = ResultStrip<typename Config::Out, Config::kWarpN>;
+  static_assert(larger(Config::kStages * sizeof(Stage), kThreads / kWarpSize * sizeof(Strip)) == Config::kSharedBytes,
+                "the scheduler must know the shared memory's size");
 
   struct Params {
     Strided<typename Config::A> a;
@@ -82,6 +85,7 @@ struct WarpGemm {
       accumulate(accumulators, params, params.order.tile(params.work, index));
       // Found again, so that the output's offsets take no registers during the main loop.
       write(accumulators, params, params.order.tile(params.work, ptx::shuffle(index, 0)));
+      if (index + ptx::block_count() < tiles) ptx::sync_block();
     }
   }
 
@@ -110,25 +114,25 @@ struct WarpGemm {
 #pragma unroll 1
       for (int stage = 0; stage < Config::kStages - 1; stage++) copy(stage);
       int stage = 0, spent = Config::kStages - 1;
-#pragma unroll 1
-      for (int step = 0; step < tile.steps; step++) {
+      for_each_step<Config::kRunSteps>(accumulators, tile.steps, [&] {
         ptx::cp_async_wait<Config::kStages - 2>();
         ptx::sync_block();  // this stage has landed for all, and all are done with the last
         multiply(accumulators, stages[stage], [&] { copy(spent); });
         spent = stage, stage = stage + 1 == Config::kStages ? 0 : stage + 1;
-      }
+      });
       ptx::sync_block();
     } else {
       static_assert(Config::kStages == 2, "copies through registers fill one stage while the other is multiplied");
-#pragma unroll 1
-      for (int step = -1; step < tile.steps; step++, depth -= Config::kTileK) {
+      int step = 0;
+      for_each_step<Config::kRunSteps>(accumulators, tile.steps + 1, [&] {
         typename A::Copy::Registers next_a;
         typename B::Copy::Registers next_b;
         a.fetch(next_a, depth), b.fetch(next_b, depth);
-        if (step >= 0) multiply(accumulators, stages[step & 1], [] {});
-        a.deposit(stages[~step & 1].a, next_a, depth), b.deposit(stages[~step & 1].b, next_b, depth);
+        if (step > 0) multiply(accumulators, stages[~step & 1], [] {});
+        a.deposit(stages[step & 1].a, next_a, depth), b.deposit(stages[step & 1].b, next_b, depth);
         ptx::sync_block();
-      }
+        step++, depth -= Config::kTileK;
+      });
     }
   }
 
@@ -187,24 +191,21 @@ struct WarpGemm {
   }
 
   static TORCH_MMA_DEVICE void write(const Accumulators& accumulators, const Params& params, const Tile& tile) {
-    const int top = tile.row * Config::kTileM + warp_corner().row + Macro::first_output().row;
-    const int left = tile.column * Config::kTileN + warp_corner().column + Macro::first_output().column;
-    const auto corner = params.epilogue.corner(tile.place, top, left);
+    Strip& strip = reinterpret_cast<Strip*>(ptx::shared_memory())[ptx::thread_index() / kWarpSize];
+    const int top = tile.row * Config::kTileM + warp_corner().row;
+    const int left = tile.column * Config::kTileN + warp_corner().column;
 #pragma unroll
-    for (int fragment = 0; fragment < kRepeatM * kRepeatN; fragment++) {
-      const int m = fragment / kRepeatN, n = fragment % kRepeatN;
+    for (int m = 0; m < kRepeatM; m++) {
+      if (top + m * Macro::kM >= params.epilogue.rows || left >= params.epilogue.columns) break;
 #pragma unroll
-      for (int i = 0; i < Macro::kOutputs; i += 2) {
-        const int down = m * Macro::kM + Macro::output(i).row, across = n * Macro::kN + Macro::output(i).column;
-        Complex<float> pair[2];
-#pragma unroll
-        for (int j = 0; j < 2; j++) {
-          const auto x =
-              Math::template result<kAccumulators>([&](int which) { return accumulators[which][m][n][i + j]; });
-          pair[j] = params.epilogue.finish(x, tile.place, top + down, left + across + j);
-        }
-        params.epilogue.store(pair, corner, down, across);
+      for (int pair = 0; pair < kRepeatN * Macro::kOutputs; pair += 2) {
+        const int n = pair / Macro::kOutputs, i = pair % Macro::kOutputs;
+        const auto result = [&](int j) {
+          return Math::template result<kAccumulators>([&](int which) { return accumulators[which][m][n][j]; });
+        };
+        strip.put(Macro::output(i).row, n * Macro::kN + Macro::output(i).column, result(i), result(i + 1));
       }
+      strip.flush(params.epilogue, tile.place, top + m * Macro::kM, left);
     }
   }
 };

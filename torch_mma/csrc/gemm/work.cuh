@@ -3,8 +3,11 @@
 
 #include <primitives/axes.cuh>
 #include <ptx/io.cuh>
+#include <ptx/warp.cuh>
 
 namespace torch_mma {
+
+TORCH_MMA_DEVICE u32 lane() { return ptx::thread_index() & kLaneIndexBits; }
 
 // What moves along a product's outer axes: offsets into tensors, then plain positions.
 enum Track { kA = 0, kB = 2, kOut = 4, kAddend, kScaleA, kScaleB, kSlice, kRow, kColumn, kGuard, kTracks };

@@ -65,6 +65,8 @@ TORCH_MMA_DEVICE constexpr T larger(T a, T b) {
   return a < b ? b : a;
 }
 
+TORCH_MMA_DEVICE constexpr int common_divisor(int a, int b) { return b == 0 ? a : common_divisor(b, a % b); }
+
 template <int kIndex>
 struct Constant {
   static constexpr int kValue = kIndex;

@@ -96,6 +96,15 @@ TORCH_MMA_DEVICE void cp_async(void* target, const void* source, int valid_bytes
                  : "memory");
   }
 }
+// All of 4 or 8 bytes, or zeros. It takes fewer instructions than a count of valid bytes does.
+template <int kBytes, int kArch = kTargetArch>
+TORCH_MMA_DEVICE void cp_async_or_zero(void* target, const void* source, bool is_valid) {
+  static_assert(kArch >= 80, "cp.async needs sm_80");
+  asm volatile("{.reg .pred p; setp.eq.b32 p, %3, 0; cp.async.ca.shared.global [%0], [%1], %2, p;}" ::"r"(
+                   shared_address(target)),
+               "l"(source), "n"(kBytes), "r"(int{is_valid})
+               : "memory");
+}
 template <int kArch = kTargetArch>
 TORCH_MMA_DEVICE void cp_async_commit() {
   static_assert(kArch >= 80, "cp.async needs sm_80");

@@ -1,0 +1,62 @@
+// Takes a warp's mma.sync results to global memory through shared memory, so that its stores run along whole rows.
+#pragma once
+
+#include <gemm/epilogue.cuh>
+#include <ptx/warp.cuh>
+
+namespace torch_mma {
+
+// Sixteen rows of a warp's tile, in float32 and not yet finished.
+template <class Out, int kColumns>
+class ResultStrip {
+  static constexpr int kRows = 16, kParts = Out::kParts, kRun = Out::kVector;
+  static constexpr int kPitch = kColumns | 8;  // neighbouring rows' fragments then fall on different banks
+  static constexpr int kLanesAcross = common_divisor(kColumns / kRun, kWarpSize), kLanesDown = kWarpSize / kLanesAcross;
+
+ public:
+  TORCH_MMA_DEVICE void put(int row, int column, Complex<float> first, Complex<float> second) {
+    auto* target = reinterpret_cast<Vector<float, 2 * kParts>*>(number_[row][column]);
+    if constexpr (kParts == 1) {
+      ptx::store(target, {first.real, second.real});
+    } else {
+      ptx::store(target, {first.real, first.imag, second.real, second.imag});
+    }
+  }
+
+  // Finishes and stores all that the warp has put, for the strip whose corner is (row, column).
+  TORCH_MMA_DEVICE void flush(const Epilogue<Out>& epilogue, const Place& place, int row, int column) const {
+    const int top = lane() / kLanesAcross, left = lane() % kLanesAcross * kRun;
+    const auto corner = epilogue.corner(place, row + top, column + left);
+    ptx::sync_warp();
+#pragma unroll
+    for (int down = 0; down < kRows; down += kLanesDown) {
+#pragma unroll
+      for (int across = 0; across < kColumns; across += kLanesAcross * kRun) {
+        Complex<float> results[kRun];
+        get(results, top + down, left + across);
+#pragma unroll
+        for (int i = 0; i < kRun; i++) {
+          results[i] = epilogue.finish(results[i], place, row + top + down, column + left + across + i);
+        }
+        epilogue.store(results, corner, down, across);
+      }
+    }
+    ptx::sync_warp();
+  }
+
+ private:
+  TORCH_MMA_DEVICE void get(Complex<float> (&x)[kRun], int row, int column) const {
+    constexpr int kAtOnce = smaller(kRun, 4 / kParts);
+#pragma unroll
+    for (int i = 0; i < kRun; i += kAtOnce) {
+      const auto floats = ptx::load(reinterpret_cast<const Vector<float, kAtOnce * kParts>*>(number_[row][column + i]));
+#pragma unroll
+      for (int j = 0; j < kAtOnce; j++)
+        x[i + j] = {floats[j * kParts], kParts == 2 ? floats[j * kParts + kParts - 1] : 0};
+    }
+  }
+
+  float number_[kRows][kPitch][kParts];
+};
+
+}  // namespace torch_mma
