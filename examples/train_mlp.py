@@ -11,17 +11,17 @@ from torch import Tensor
 import torch_mma
 
 
-class SplitRelu(torch.nn.Module):
+class SplitTanh(torch.nn.Module):
     def forward(self, z: Tensor) -> Tensor:
-        return torch.view_as_complex(torch.view_as_real(z).relu())
+        return torch.view_as_complex(torch.view_as_real(z).tanh())
 
 
 def trainer(size: int, backend: str | None, context: Callable) -> Callable[[], Tensor]:
     """One training step. The model knows nothing of torch_mma."""
     torch.manual_seed(0)
     first, second, third = (torch.nn.Linear(size, size, device=DEVICE, dtype=torch.complex64) for _ in range(3))
-    model = torch.nn.Sequential(first, SplitRelu(), second, SplitRelu(), third)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
+    model = torch.nn.Sequential(first, SplitTanh(), second, SplitTanh(), third)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     x = torch.randn(size, size, device=DEVICE, dtype=torch.complex64)
     target = x * x.abs()
 

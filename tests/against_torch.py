@@ -59,6 +59,12 @@ def fp32_precision(value):
 
 
 @pytest.fixture(autouse=True)
+def seeded():
+    """For the modules that import it."""
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def fresh_compiler():
     """For the modules that import it. Inductor is spared its trial builds for the CPU's vector instructions."""
     from torch._inductor import config

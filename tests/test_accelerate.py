@@ -6,7 +6,7 @@ import threading
 
 import pytest
 import torch
-from against_torch import C32, C64, assert_matches, assert_near, exact, fresh_compiler, randn  # noqa: F401
+from against_torch import C32, C64, assert_matches, assert_near, exact, fresh_compiler, randn, seeded  # noqa: F401
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 

@@ -4,7 +4,7 @@ import weakref
 
 import pytest
 import torch
-from against_torch import C64, C128, Recorder, assert_matches, assert_near, randn, torch_planar
+from against_torch import C64, C128, Recorder, assert_matches, assert_near, randn, seeded, torch_planar  # noqa: F401
 from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.utils.flop_counter import FlopCounterMode
 

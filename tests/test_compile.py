@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 import torch
-from against_torch import C64, assert_matches, assert_near, exact, fresh_compiler, randn, torch_planar  # noqa: F401
+from against_torch import C64, assert_matches, assert_near, exact, fresh_compiler, randn, seeded, torch_planar  # noqa: F401
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import torch_mma

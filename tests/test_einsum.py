@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from against_torch import C32, C64, C128, Recorder, assert_matches, assert_near, exact, randn
+from against_torch import C32, C64, C128, Recorder, assert_matches, assert_near, exact, randn, seeded  # noqa: F401
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -107,6 +107,12 @@ def test_more_scattered_indices_than_the_kernels_have_batch_axes():
         result = torch_mma.einsum(a, list(range(29)), a.new_empty(2), [28], list(reversed(range(28))))
     assert recorder.products[0]["a"].shape == (2**28, 2)
     assert result.shape == (2,) * 28 and result.is_contiguous()
+
+
+def test_a_contiguous_run_is_preferred_to_a_longer_one():
+    with Recorder() as recorder:
+        torch_mma.einsum("oi,aib->aob", randn(4, 4), randn(100, 4, 8))
+    assert recorder.products[0]["b"].shape == (100, 4, 8)
 
 
 def test_the_cheapest_order_is_taken():

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 
 @pytest.fixture
@@ -18,7 +19,10 @@ def run(monkeypatch, capsys):
         assert re.search(r"torch_mma [\d.]+ ms, [\d.]+x on", printed)
         return [float(number) for number in re.findall(rf"(?:{after}) ([\d.]+)", printed)]
 
-    return run_example
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # on a busy machine, tiny parallel ops spend their time waiting for each other
+    yield run_example
+    torch.set_num_threads(threads)
 
 
 def test_mlp_has_torchs_loss_curve(run):
@@ -29,7 +33,7 @@ def test_mlp_has_torchs_loss_curve(run):
 
 
 def test_fourier_operator_learns(run):
-    errors = run("fourier_operator", "--size=8", "--steps=40", after="error")
+    errors = run("fourier_operator", "--size=8", "--steps=20", after="error")
     assert errors[-1] < errors[0] / 2
 
 

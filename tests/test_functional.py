@@ -5,7 +5,7 @@ import itertools
 import numpy
 import pytest
 import torch
-from against_torch import (
+from against_torch import (  # noqa: F401
     C32,
     C64,
     C128,
@@ -16,6 +16,7 @@ from against_torch import (
     fp32_precision,
     promoted,
     randn,
+    seeded,
     torch_planar,
 )
 

@@ -1,7 +1,7 @@
 """Turns a contraction of two tensors with labelled dimensions into one product of views.
 
-Summed labels become K. Of the labels that only `a` has, the largest run that merges in both `a` and the result becomes
-M, and likewise N for `b`. Every other run is a batch dimension, along which an operand that lacks it is broadcast.
+Summed labels become K. Of the labels that only `a` has, one run that merges in both `a` and the result becomes M,
+and likewise N for `b`. Every other run is a batch dimension, along which an operand that lacks it is broadcast.
 """
 
 from __future__ import annotations
@@ -18,9 +18,10 @@ from .product import Product
 from .schedule.problem import MAX_BATCH_AXES
 
 # Gathering scattered labels into M or N costs a copy. It pays when all of M, N and K reach the first figure, so that
-# arithmetic outweighs the copy, and the longest run is short of the second, so that tiles would be mostly empty.
+# arithmetic outweighs the copy, and the chosen run is short of the second, so that tiles would be mostly empty.
 _COMPUTE_BOUND_SIZE = 16
-_FULL_TILE_SIZE = 64
+_FULL_TILE_SIZE = 32
+_SECTOR_SIZE = 8  # float32 elements in a sector of memory
 _FEW_PARTS = 4  # partial results must be this many times smaller than the copy they spare, or K gets too short
 
 Dims = tuple[int, ...]
@@ -61,9 +62,8 @@ def contract(product: Product, a_labels: str, b_labels: str, labels: str, memory
         wide = product._replace(out_dtype=torch.promote_types(product.result_dtype, torch.float32))
         parts = contract(wide, a_labels, b_labels, late + labels, None)
         return sum_over(parts, [product.is_planar + dim for dim in range(len(late))]).to(product.result_dtype)
-    result = lowering.apply(product).run().permute(_after_planes(lowering.out_order, product.is_planar))
-    result = result.reshape(lowering.sizes(product))
-    return result.permute(_after_planes(lowering.permutation, product.is_planar))
+    result = _permute(lowering.apply(product).run(), _after_planes(lowering.out_order, product.is_planar))
+    return _permute(_reshape(result, lowering.sizes(product)), _after_planes(lowering.permutation, product.is_planar))
 
 
 def lower(product: Product, a_labels: str, b_labels: str, labels: str, memory: str | None) -> Lowering:
@@ -125,6 +125,15 @@ class _Operand(NamedTuple):
         dims = [self.labels.index(label) for label in run]
         return all(self.strides[i] == self.sizes[j] * self.strides[j] for i, j in zip(dims, dims[1:]))
 
+    def best(self, runs: Sequence[str], also_contiguous: Sequence[str]) -> str:
+        """The run to make a matrix dimension: a contiguous one, which moves in whole sectors, or else the longest."""
+
+        def merit(run: str) -> tuple[int, int]:
+            contiguous = (self.strides[self.labels.index(run[-1])] == 1) + (run in also_contiguous)
+            return contiguous if self.size(run) >= _SECTOR_SIZE else 0, self.size(run)
+
+        return max(runs, key=merit, default="")
+
     def groups(self, runs: Sequence[str]) -> tuple[Dims, ...]:
         groups = [tuple(self.labels.index(label) for label in run if self.has(label)) for run in runs]
         groups[0] += tuple(dim for dim, size in enumerate(self.sizes) if size == 1)
@@ -141,8 +150,8 @@ def _lower(a: _Operand, b: _Operand, labels: str, memory: str | None) -> Lowerin
 
     order = natural if memory is None else memory
     runs = _runs(a, b, order)
-    m = max((run for run in runs if run[0] in rows), key=a.size, default="")
-    n = max((run for run in runs if run[0] in columns), key=b.size, default="")
+    m = a.best([run for run in runs if run[0] in rows], runs[-1:])
+    n = b.best([run for run in runs if run[0] in columns], runs[-1:])
     starved = a.size(m) < min(a.size(rows), _FULL_TILE_SIZE) or b.size(n) < min(b.size(columns), _FULL_TILE_SIZE)
     compute_bound = min(a.size(rows), b.size(columns), a.size(k)) >= _COMPUTE_BOUND_SIZE
     if gathers := (starved and compute_bound and not a.sharded + b.sharded) or len(runs) > MAX_BATCH_AXES:
@@ -167,8 +176,8 @@ def _lower(a: _Operand, b: _Operand, labels: str, memory: str | None) -> Lowerin
 
 
 def _late_sums(a: _Operand, b: _Operand, k: str, result_size: int) -> str:
-    longest = max(_runs(a, b, k), key=a.size, default="")
-    rest = k.replace(longest, "")
+    runs = _runs(a, b, k)
+    rest = k.replace(a.best(runs, [run for run in runs if b.strides[b.labels.index(run[-1])] == 1]), "")
     copied = sum(math.prod(x.sizes) for x in (a, b) if not x.merges(k))
     is_cheaper = _FEW_PARTS * result_size * a.size(rest) < copied
     return rest if is_cheaper or a.is_sharded_within(k) or b.is_sharded_within(k) else ""
@@ -191,8 +200,16 @@ def _regroup(x: Any, groups: Sequence[Dims]) -> Any:
     if x is None:
         return None
     sizes = x.shape
-    x = x.permute([dim for group in groups for dim in group])
-    return x.reshape([math.prod([sizes[dim] for dim in group]) for group in groups])
+    return _reshape(_permute(x, sum(groups, ())), [math.prod([sizes[dim] for dim in group]) for group in groups])
+
+
+# A view that changes nothing would still cost host time, and a node in backward.
+def _permute(x: Tensor, dims: Dims) -> Tensor:
+    return x if dims == tuple(range(len(dims))) else x.permute(dims)
+
+
+def _reshape(x: Tensor, sizes: list[int]) -> Tensor:
+    return x if all(type(n) is int for n in (*sizes, *x.shape)) and list(x.shape) == sizes else x.reshape(sizes)
 
 
 def _after_planes(dims: Dims, is_planar: bool) -> Dims:
