@@ -20,6 +20,8 @@ from .options import (
 )
 from .rules import check_options, default_tiles
 
+_OPERAND_NAMES = ("input", "self", "a", "other", "mat2", "b")  # the first factor's names come first
+
 
 class MmaBuilder:
     """Each setter changes the builder and returns it. Without tiles, it takes ones that suit the macro."""
