@@ -1,0 +1,64 @@
+"""Replays a product's plan with its output and its workspace between guard bytes.
+
+The launcher allocates both, so a test cannot choose their neighbours. A temporary op takes them as arguments instead,
+and its plan is the product's with those two addresses replaced.
+"""
+
+import contextlib
+import dataclasses
+import math
+from unittest import mock
+
+import torch
+
+from torch_mma import ops
+from torch_mma.runtime import launcher
+from torch_mma.schedule.launch import OUTPUT_SLOT, WORKSPACE_SLOT, Pointer, TensorMap
+from torch_mma.schedule.plan import Output
+
+GUARD_BYTES = 64 * 1024
+POISON = 0xFF  # NaN in every float type
+
+_SCHEMA = ops._PRIVATE_SCHEMA.replace("_product", "_guarded").replace(") ->", ", Tensor out, Tensor workspace) ->")
+
+
+def plan_of(product, gpu):
+    return ops._plan("_product", lambda _: gpu, *product)
+
+
+def _redirected_plan(gpu_of, *arguments):
+    *product, out, _ = arguments
+    slots = {OUTPUT_SLOT: len(product), WORKSPACE_SLOT: len(product) + 1}
+
+    def redirect(x):
+        if isinstance(x, TensorMap):
+            return x._replace(pointer=redirect(x.pointer))
+        return x._replace(slot=slots.get(x.slot, x.slot)) if isinstance(x, Pointer) else x
+
+    plan = plan_of(product, gpu_of(out.device))
+    launches = tuple(dataclasses.replace(x, arguments=tuple(map(redirect, x.arguments))) for x in plan._launches)
+    return dataclasses.replace(plan, workspace_bytes=0, _output=Output.dense(torch.uint8, (0,)), _launches=launches)
+
+
+@contextlib.contextmanager
+def guarding(target):
+    """Yields a function of a Product and its plan, which returns the result and whether the guards are intact."""
+    with torch.library._scoped_library("torch_mma", "FRAGMENT") as library, contextlib.ExitStack() as stack:
+        with mock.patch.object(launcher, "_planned_ops", []):
+            launcher.define(library, _SCHEMA, _redirected_plan)
+            stack.callback(launcher.detach, launcher.attach(target.device.type.upper()))
+        for key in "Conjugate", "Negative":
+            library.impl("_guarded", torch.library.fallthrough_kernel, key)
+        yield _replay
+
+
+def _replay(product, plan):
+    dtype, sizes, strides = plan._output
+    buffers = [
+        torch.full((bytes_ + 2 * GUARD_BYTES,), POISON, dtype=torch.uint8, device=product.a.device)
+        for bytes_ in (math.prod(sizes) * dtype.itemsize, plan.workspace_bytes)
+    ]
+    out, workspace = (x[GUARD_BYTES:-GUARD_BYTES] for x in buffers)
+    torch.ops.torch_mma._guarded(*product, out, workspace)
+    guards = torch.cat([guard for x in buffers for guard in (x[:GUARD_BYTES], x[-GUARD_BYTES:])])
+    return out.view(dtype).as_strided(sizes, strides), (guards == POISON).all()
