@@ -1,0 +1,107 @@
+"""The product kernels compile for every architecture, to the instructions that their options name."""
+
+import re
+
+import pytest
+import torch
+from products import KINDS, LAYOUTS, forced
+from sass import disassemble, innermost_loops, opcodes
+
+import torch_mma
+from torch_mma import LoadStoreOpType, MacroType, MmaBuilder, Operand
+
+ARCHS = [70, 75, 80, 86, 89, 90, 100, 120]
+SIZE = 4096
+
+
+def large_plan(kind, arch, layout="TT", **controls):
+    dtype, planar = KINDS[kind]
+    x = torch.empty(SIZE, SIZE, dtype=dtype, device="meta")
+    a, b = (x if letter == "T" else x.mT for letter in layout)
+    return torch_mma.explain((a, a) if planar else a, (b, b) if planar else b, arch=f"sm_{arch}", **controls)
+
+
+def count(pattern, sass):
+    return sum(bool(re.match(pattern, opcode)) for opcode in opcodes(sass))
+
+
+def check_plan(plan, arch):
+    """Compiles every kernel of the plan, and returns the code of the one that the options describe."""
+    codes = [(launch.kernel.name, disassemble(launch.kernel, arch)) for launch in plan._launches]
+    products = [(name, sass) for name, sass in codes if name.endswith("Gemm")]
+    for name, sass in products:
+        loops = innermost_loops(sass, r"\bFFMA\b" if name == "CoreGemm" else r"\bHG?MMA\b")
+        assert loops, f"{name} has no loop that multiplies"
+        assert not any(count("LDL|STL", loop) for loop in loops), f"{name} spills in its main loop"
+    check_instructions(products[0][1], plan.options)
+    return products[0][1]
+
+
+def check_instructions(sass, options):
+    macro = options.macro
+    if macro.is_hopper:
+        assert count(rf"HGMMA\.64x{macro.instruction_tile.n}x16\.F32", sass) == count("HG?MMA", sass) > 0
+        assert count("UTMALDG", sass)
+        assert bool(count(r"UTMALDG.*MULTICAST", sass)) == (options.cluster != (1, 1))
+        assert not count("LDSM|LDGSTS", sass)
+        return
+
+    (loop,), is_direct = innermost_loops(sass, r"\bHMMA\b"), macro is MacroType.AMPERE_16_8_8
+    shape = "884" if macro.is_volta else "1688" if macro.is_turing or is_direct else "16816"
+    assert count(rf"HMMA\.{shape}\.F32", loop) == count("HG?MMA", sass)
+    assert bool(count("HMMA.*TF32", loop)) == is_direct
+    assert bool(count(r"LDGSTS.*\.128", loop)) == macro.is_ampere
+    assert bool(count(r"LDG\.E\.128", loop)) != macro.is_ampere
+
+    builder = MmaBuilder(macro).layout(options.operand_layout)
+    wanted = set() if macro.is_volta or is_direct else {builder.operand(x).ld_matrix() for x in (Operand.A, Operand.B)}
+    forms = {LoadStoreOpType.LD_MATRIX: r"LDSM\.16\.M88", LoadStoreOpType.LD_MATRIX_TRANSPOSE: r"LDSM\.16\.MT88"}
+    assert {load for load, form in forms.items() if count(form, loop)} == wanted
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("kind, layout", [("float16", "TT"), ("planar16", "NT")])
+def test_half_precision(arch, kind, layout):
+    plan = large_plan(kind, arch, layout)
+    assert plan.options.macro.is_hopper == (arch == 90)
+    check_plan(plan, arch)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_complex64(arch):
+    sass = check_plan(large_plan("complex64", arch, precision="high" if arch in (86, 89, 120) else "highest"), arch)
+    if arch == 90:  # the results leave through shared memory
+        assert count("UTMASTG", sass) and count(r"STS\.128", sass)
+    else:
+        assert count(r"STG\.E\.128", sass) == count("STG", sass) > 0
+
+
+@pytest.mark.parametrize("arch", [arch for arch in ARCHS if arch >= 80])
+def test_the_direct_route(arch):
+    plan = large_plan("complex64", arch, precision="highest", options=forced(MacroType.AMPERE_16_8_8))
+    assert (len(plan._launches), plan.workspace_bytes) == (1, 0)
+    sass = check_plan(plan, arch)
+    assert count(r"STG\.E\.128", sass) == count("STG", sass) > 0
+
+
+@pytest.mark.parametrize("kind, controls", [("bfloat16", {}), ("float32", {}), ("complex64", {"gauss": True})])
+def test_other_products_on_hopper(kind, controls):
+    sass = check_plan(large_plan(kind, 90, **controls), 90)
+    assert bool(count("HGMMA.*BF16", sass)) == (kind == "bfloat16")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("macro, arch", [(MacroType.TURING_16_8_16, 75), (MacroType.AMPERE_16_8_16, 80)])
+def test_each_operand_has_its_own_ldmatrix(macro, arch, layout):
+    """A is read four matrices at a time, and with these macros B two."""
+    options = forced(f"{macro.name} cta=32x16x32 warp=16x8x32", layout)
+    sass = check_plan(large_plan("float16", arch, layout, options=options), arch)
+    a, b = "MT88" if layout[0] == "N" else "M88", "MT88" if layout[1] == "T" else "M88"
+    assert {x for x in opcodes(sass) if x.startswith("LDSM")} == {f"LDSM.16.{a}.4", f"LDSM.16.{b}.2"}
+
+
+def test_a_spill_in_a_main_loop_would_be_found():
+    (launch,) = large_plan("float16", 80, options=forced("AMPERE_16_8_16 cta=64x64x16 warp=32x32x16"))._launches
+    starved = launch.kernel._replace(resident_blocks=16)
+    (loop,) = innermost_loops(disassemble(starved, 80), r"\bHMMA\b")
+    assert count("LDL", loop) and not count("STG", loop)
