@@ -87,6 +87,12 @@ def test_ten_thousand_products(target, shard):
     assert total >= 10_000 / GPU_SHARDS
 
 
+def test_a_real_product_with_a_complex_result(target):
+    """The tiles are so shallow that the results, not the stages, decide the size of shared memory."""
+    a, options = torch.ones(40, 40, device=target.device).half(), forced("TURING_16_8_16 cta=32x32x16 warp=16x32x16")
+    assert (torch_mma.matmul(a, a, out_dtype=torch.complex64, options=options) == 40).all()
+
+
 @pytest.mark.parametrize("part", ["_output", "workspace_bytes"])
 def test_the_guards_notice_an_overrun(target, part):
     a = torch.ones(8, 64, device=target.device)
