@@ -25,7 +25,7 @@ from .problem import Product
 KINDS = ("float16", "bfloat16", "float32", "complex64", "planar-float16")
 LARGEST_SIZE = 8192
 MOST_BYTES, MOST_FLOPS = 2**30, 2**39  # a batch is cut down to these
-MOST_CALLS = 16
+MOST_INPUTS = 16
 
 
 def cases(candidates: int = 8) -> Iterator[Case]:
@@ -53,7 +53,7 @@ def _kernels(product: Product, count: int, gpu: Gpu) -> Iterator[Kernel]:
 
 def _run(product: Product, count: int, device: torch.device) -> Row:
     gpu = query_gpu(device.index)
-    contest = Contest(product, device, most_inputs=MOST_CALLS)
+    contest = Contest(product, device, most_inputs=MOST_INPUTS)
     contest.enter(OURS, product.ours)
     contest.enter_peer("torch", peers.four_addmm if product.planar else peers.matmul)
     rivals = list(contest.contenders)
@@ -69,7 +69,7 @@ def _run(product: Product, count: int, device: torch.device) -> Row:
         except (ValueError, RuntimeError) as error:
             contest.notes.append(f"{name} failed, {describe(error)}")
 
-    seconds = _timing.race(contest.contenders, burst=5e-4, repeats=3, most_calls=MOST_CALLS)
+    seconds = _timing.race(contest.contenders, burst=5e-4, repeats=3)
     for record in records:
         record["seconds"] = seconds.get(record["options"])
     bars = [Target("regret", 1.1, at_most=True)] + [Target("ratio", 0.9)] * (product.dtype.to_real() == torch.float32)

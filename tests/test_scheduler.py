@@ -194,7 +194,7 @@ def test_default_tiles_fit_wherever_the_macro_runs(macro):
         accumulators = 1 + (planar or dtype.is_complex) + (dtype.to_real() is torch.float32)
         for arch in FAMILIES:
             controls = dict(arch=f"sm_{arch}", options=options, gauss=layout == "NN")
-            refusal = "needs sm_" if not has_macro(arch, macro) else "cannot multiply" * (not takes_dtype(macro, dtype))
+            refusal = "cannot multiply" if not takes_dtype(macro, dtype) else "needs sm_" * (not has_macro(arch, macro))
             if refusal := refusal or "registers" * (n > 128 and accumulators * n // 2 > 208):
                 with pytest.raises(ValueError, match=f"options: .*{refusal}"):
                     torch_mma.explain(a, b, **controls)
@@ -284,7 +284,6 @@ def test_strides_decide_the_layout_unless_one_is_set(arch, layout):
         assert plan.workspace_bytes == sum(map(operator.ne, layout, wanted)) * 2 * 2048**2
 
 
-@pytest.mark.xfail(strict=True, reason="plans on CUDA cores have no layout")
 def test_a_plan_on_cuda_cores_has_its_layout_too():
     assert explain("bfloat16", 75, "NT").options.operand_layout is MmaInputLayout.NT
 
@@ -335,7 +334,6 @@ def test_a_call_works_after_refused_options(target):
     check(a, b, options=forced("NO_MMA cta=2x2x1 warp=2x2x1"))
 
 
-@pytest.mark.xfail(strict=True, reason="on the CPU, options are not held against the dtype")
 @pytest.mark.parametrize("macro, dtype", [(Macro.TURING_16_8_16, torch.bfloat16), (DIRECT, torch.float16)])
 def test_a_macro_must_take_the_dtype_on_the_cpu_too(macro, dtype):
     a = torch.ones(4, 4, dtype=dtype)

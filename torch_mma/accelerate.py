@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from .functional import op_controls
-from .ops import untraced
 from .product import check_controls, thread
+from .runtime.launcher import untraced
 
 _DTYPES = frozenset({torch.float32, torch.complex64, torch.complex32})
 _RANKS = {"mm": 2, "bmm": 3, "addmm": 2, "baddbmm": 3}

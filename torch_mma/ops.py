@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
-from torch._C._dynamo import eval_frame
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import derivatives, equation, integration
 from .product import Product
 from .runtime import launcher
+from .runtime.launcher import untraced
 from .schedule.gpu import Gpu
 from .schedule.plan import Plan
 from .schedule.product import plan_product
@@ -34,13 +34,6 @@ _PRIVATE_SCHEMA = (
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 _library = torch.library.Library("torch_mma", "FRAGMENT")
-
-
-def untraced(kernel: _Kernel) -> _Kernel:
-    """Keeps Dynamo out of a kernel that runs during a graph break. torch.compiler.disable would import it."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(kernel.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    return kernel
 
 
 def _op(name: str) -> Any:
@@ -119,7 +112,7 @@ def _define_ops() -> None:
 
     # The launcher cannot key a list of tensors, so the usual two operands have an op of their own.
     schema = f"_einsum_pair(Tensor a, Tensor b, str equation, *, {_CONTROLS}) -> Tensor"
-    launcher.define(_library, schema, untraced(equation.plan_pair))
+    launcher.define(_library, schema, equation.plan_pair)
     _register_composite("_einsum_pair", lambda a, b, text, **controls: equation.evaluate(text, (a, b), **controls))
     schema = f"einsum(str equation, Tensor[] operands, *, {_CONTROLS}) -> Tensor"
     _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))

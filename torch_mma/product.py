@@ -14,6 +14,7 @@ from torch import Tensor
 from .schedule.launch import Scalar, View
 from .schedule.options import MmaOptions
 from .schedule.product import ProductCall
+from .schedule.rules import check_dtype
 
 PRECISIONS = ("highest", "high", "medium")
 COMPLEX_OF = {torch.float16: torch.complex32, torch.float32: torch.complex64, torch.float64: torch.complex128}
@@ -57,6 +58,8 @@ class Product(NamedTuple):
         else:
             _check_planes({"a_re": a, "a_im": self.a_im, "b_re": b, "b_im": self.b_im}, self.out_dtype)
         check_controls(self.precision, self.options)
+        if self.options is not None:
+            check_dtype(_parse_options(self.options), a.dtype)
         sizes = _product_shape(a.shape, b.shape)
         for name, scalar in ("alpha", self.alpha), ("beta", self.beta):
             if isinstance(scalar, complex) and not self.result_dtype.is_complex:

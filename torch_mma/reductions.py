@@ -10,9 +10,9 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd.forward_ad import _set_fwd_grad_enabled, unpack_dual
 
 from .functional import _require
-from .ops import untraced
 from .reduction_calls import Exchange, Reduce, WarpReduce
 from .runtime import compiler, launcher
+from .runtime.launcher import untraced
 from .schedule.gpu import Gpu
 from .schedule.plan import Plan
 

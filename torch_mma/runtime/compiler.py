@@ -56,7 +56,7 @@ def _nvrtc() -> Any:
         nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError) as error:
         raise RuntimeError(
-            "torch_mma needs NVRTC to build its kernels: install a CUDA build of torch, or `pip install cuda-bindings[all]`."
+            "torch_mma needs NVRTC to build its kernels: install a CUDA build of torch, or cuda-bindings[all]."
         ) from error
     return nvrtc
 

@@ -58,7 +58,7 @@ def device_of(device: torch.device) -> Device:
 
 @functools.cache
 def query_gpu(index: int) -> Gpu:
-    chip = torch.cuda.get_device_properties(index)
+    chip: Any = torch.cuda.get_device_properties(index)
     return Gpu(
         name=chip.name,
         arch=10 * chip.major + chip.minor,

@@ -11,9 +11,10 @@ import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch._C._dynamo import eval_frame
 
 from ..schedule.launch import Launch, Pointer, Scalar, TensorMap
 from ..schedule.plan import Plan
@@ -25,6 +26,16 @@ _PATCH_WORDS = 12
 _planned_ops: list[str] = []
 _cuda_attachments: list[int] = []
 _attach_lock = threading.Lock()
+_thread = threading.local()  # another may attach between this one's dispatch and `take_over`, so each retries once
+
+_Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
+
+
+def untraced(kernel: _Kernel) -> _Kernel:
+    """Keeps Dynamo out of a kernel that runs during a graph break. torch.compiler.disable would import it."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(kernel.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return kernel
 
 
 def define(library: torch.library.Library, schema: str, planner: Callable[..., Plan]) -> None:
@@ -54,10 +65,6 @@ def take_over(x: torch.Tensor) -> bool:
             _cuda_attachments.extend(attach("CUDA"))
     _thread.saw_launcher = True
     return True
-
-
-# Another thread may attach between this one's dispatch and its call to `take_over`, so each thread retries once.
-_thread = threading.local()
 
 
 def attach(backend: str) -> list[int]:
@@ -105,6 +112,7 @@ def _build(source: Path) -> bytes:
         return Path(built).read_bytes()
 
 
+@untraced
 def _answer(planner: Callable[..., Plan], *arguments: Any) -> tuple[torch.Tensor, list[int]]:
     """The output's description, and the words that `Plan` in launcher.cpp reads."""
     plan = planner(lambda place: device.device_of(place).gpu, *arguments)
@@ -115,7 +123,8 @@ def _answer(planner: Callable[..., Plan], *arguments: Any) -> tuple[torch.Tensor
     for launch, handle in zip(plan._launches, target.handles([launch.kernel for launch in plan._launches])):
         parameters, patches = _encode(launch)
         words += [handle, launch.blocks, launch.kernel.threads, launch.shared_bytes, launch.cluster]
-        words += [int(target.gpu.arch >= 90), len(parameters), len(patches) // _PATCH_WORDS, *parameters, *patches]
+        words += [int(launch.may_start_early and target.gpu.arch >= 90), len(parameters), len(patches) // _PATCH_WORDS]
+        words += parameters + patches
     dtype, sizes, strides = plan._output
     return torch.empty_strided(sizes, strides, dtype=dtype, device="meta"), words
 

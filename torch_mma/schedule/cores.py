@@ -2,7 +2,7 @@
 k is the number of lanes that share such a block's sum."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from . import cost, work
@@ -15,13 +15,43 @@ from .work import Track
 THREADS = 128
 LOADED_REGISTERS = 48  # a thread's operands in flight
 PIECE_LENGTH = 64  # of K, in a long sum
-CYCLES_PER_INSTRUCTION = 0.3
-CYCLES_PER_LINE = 1.0
-ITEM_INSTRUCTIONS = 120.0
-ITEM_LATENCY_CYCLES = 1000.0
-LOAD_LATENCY_CYCLES = 900.0
+MULTIPLY_ADD_CYCLES = 0.242  # these and the next are of an SM's issue slots, for one warp
+LOAD_CYCLES = 1.14
+WIDEN_CYCLES = 0.105
+ROUND_CYCLES = 0.62
+SHORT_ROUND_WEIGHT = 1.26  # of a step that a last round loads in vain
+ITEM_CYCLES = 1.05
+AXIS_CYCLES = 24.6
+RESULT_CYCLES = 0.708
+SHUFFLE_CYCLES = 0.457
+STORE_CYCLES = 0.292
+LINE_CYCLES = 0.0985  # of L1, for each line that a warp's load touches
+WORD_CYCLES = 0.838  # and for each register that it fills
+STORED_SECTOR_CYCLES = 0.851
+STORED_LINE_CYCLES = 1.87
+LONE_WARP_WEIGHT = 6.48  # of a warp's cycles in its own latency
+LONE_LINE_WEIGHT = 0.0987
+LONE_END_WEIGHT = 4.03
+SHUFFLE_LATENCY_CYCLES = 112.0
+LOAD_WEIGHT = 0.374
+CACHED_LOAD_CYCLES = 182.0
+FEED_WEIGHT = 0.567  # of a warp's sectors, the share that L1 lacks
+SHORT_READ_BYTES = 5.79  # memory's overhead for each piece of a row that is read
+UNIT_OVERLAP = 7.39
+CROWDING = 0.821
+SECTOR_FEED_BYTES = 111.0  # more, for each separate piece
+PARTIAL_FEED_BYTES = 15.4  # for each sector that a store covers only in part
+BLOCK_OVERLAP = 1.87
+READ_OVERLAP = 1.76
+WRITE_OVERLAP = 5.8
 
-_BLOCKS = ((1, 1), (1, 2), (2, 1), (2, 2), (1, 4), (4, 1), (4, 2), (4, 4), (1, 8), (8, 1), (8, 2), (8, 4), (4, 8))
+# A thread's rows and columns of the result, by the number of lanes that share their sums.
+_BLOCKS = {
+    1: ((8, 2), (8, 4), (4, 4), (4, 2), (8, 1), (1, 8), (4, 1), (1, 4), (2, 2), (1, 1)),
+    4: ((2, 2), (1, 4), (4, 1), (4, 2), (8, 4)),
+    32: ((1, 1), (2, 2), (1, 4), (4, 2), (4, 4), (1, 8), (4, 8)),
+}
+_DOWN, _ACROSS = -1, -2  # beside the indices of batch axes
 
 
 def options_of(m: int, n: int, lanes: int, slices: int = 1) -> MmaOptions:
@@ -29,145 +59,198 @@ def options_of(m: int, n: int, lanes: int, slices: int = 1) -> MmaOptions:
     return MmaOptions(MacroType.NO_MMA, tiles, split_k=slices)
 
 
-class _Shape(NamedTuple):
+class _Direction(NamedTuple):
+    """An axis along which threads follow one another."""
+
+    name: int
+    size: int
+    byte_strides: tuple[int, int, int]  # of A, B and the result
+
+
+class Shape(NamedTuple):
     """What each thread does, and the order of the threads."""
 
     m: int
     n: int
-    vectors: list[tuple[int, int]]  # of A and B: along rows, along K
-    step: int
-    unroll: int
-    axes: list[Axis]
-    guard_end: int
-    registers: int
+    vectors: tuple[tuple[int, int], tuple[int, int]]  # of A and B: along rows, along K
+    step: int  # of K
+    most_unroll: int
+    order: list[_Direction]
 
 
-def _shape(problem: Problem, batch_axes: list[Axis], m: int, n: int, lanes: int) -> _Shape:
-    a, b, out = problem.a, problem.b, problem.out
-    m, n = (min(size, 1 << limit.bit_length() - 1) for size, limit in ((m, out.rows), (n, out.columns)))
-    per_k = m * a.parts + n * b.parts
-    deepest = 1 << max(LOADED_REGISTERS // per_k, 1).bit_length() - 1
-    vectors = [
-        (work.dividing_vector(x, False, rows), work.dividing_vector(x, True, deepest)) for x, rows in ((a, m), (b, n))
-    ]
-    step = max(vectors[0][1], vectors[1][1])
-    unroll = min(deepest // step, 8, next_power_of_two(ceil_div(a.columns, step * lanes)))
+class Shaper:
+    """Fits blocks of results to one problem."""
 
-    # Neighbouring threads go along the axis on which they touch the fewest cache lines.
-    down = work.axis(ceil_div(out.rows, m), {Track.ROW: m})
-    across = work.axis(ceil_div(out.columns, n), {Track.COLUMN: n})
-    batch = batch_axes[: len(batch_axes) - (problem.slices > 1)]
-    loads = [a.columns * x.parts // x.width * rows / (v[0] * v[1]) for x, rows, v in zip((a, b), (m, n), vectors)]
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.parts = problem.a.parts, problem.b.parts
+        matrices = problem.a, problem.b, problem.out
+        self.vectors = [(work.dividing_vector(x, False, 8), work.dividing_vector(x, True, 8)) for x in matrices]
+        self.row_bytes = [x.planes[0].row_stride * x.dtype.itemsize for x in matrices]
+        self.column_bytes = [x.planes[0].column_stride * x.dtype.itemsize for x in matrices]
+        a, b, out = ([stride * x.dtype.itemsize for stride in x.planes[0].batch_strides] for x in matrices)
+        sizes = problem.batch[: len(problem.batch) - (problem.slices > 1)]
+        self.batch = [_Direction(i, size, (a[i], b[i], out[i])) for i, size in enumerate(sizes)]
 
-    def spread(axis: Axis) -> float:
-        jumps = _byte_strides(problem, axis)
-        return sum(count * min(jump, 128) for count, jump in zip((*loads, m * n), jumps))
+    def fit(self, m: int, n: int) -> tuple[int, int]:
+        """A block may not be larger than the result."""
+        out = self.problem.out
+        return min(m, 1 << out.rows.bit_length() - 1), min(n, 1 << out.columns.bit_length() - 1)
 
-    matrix_axes = sorted((axis for axis in (across, down) if axis.size > 1), key=spread)
-    first = min((*matrix_axes, *batch), key=spread, default=across)
-    inner = [axis for axis in matrix_axes if axis is not first]
-    outer = [axis for axis in batch_axes if axis is not first]
-    run, guard_end = 32 // lanes, 1
-    if inner and first.size > 2 * run and (first in batch or inner[0].size <= 16):
-        # A warp's run of this axis, then the axes along which the warps of a block read the same operands.
-        guarded, guard_end = (*first.strides[: Track.GUARD], 1), first.size
-        outer.insert(0, Axis(ceil_div(first.size, run), tuple(run * stride for stride in guarded)))
-        first = Axis(run, guarded)
-    registers = round_up(
-        m * n * out.parts * (2 if a.columns > 2 * PIECE_LENGTH * lanes else 1) + per_k * step * unroll + 40, 8
-    )
-    return _Shape(m, n, vectors, step, unroll, [first, *inner, *outer], guard_end, min(registers, 256))
+    def shape(self, m: int, n: int) -> Shape:
+        a, _, out = self.problem[1:4]
+        deepest = 1 << max(LOADED_REGISTERS // (m * self.parts[0] + n * self.parts[1]), 1).bit_length() - 1
+        in_a = min(self.vectors[0][0], m), min(self.vectors[0][1], deepest)
+        in_b = min(self.vectors[1][0], n), min(self.vectors[1][1], deepest)
+        step = max(in_a[1], in_b[1])
+
+        # Neighbouring threads go along the axis on which they touch the fewest cache lines.
+        loads_a, loads_b = a.columns * m / (in_a[0] * in_a[1]), a.columns * n / (in_b[0] * in_b[1])
+
+        def spread(direction: _Direction) -> float:
+            x, y, z = direction.byte_strides
+            return len(a.planes) * (loads_a * min(x, 128) + loads_b * min(y, 128)) + m * n * min(z, 128)
+
+        across = _Direction(_ACROSS, ceil_div(out.columns, n), (0, n * self.row_bytes[1], n * self.column_bytes[2]))
+        down = _Direction(_DOWN, ceil_div(out.rows, m), (m * self.row_bytes[0], 0, m * self.row_bytes[2]))
+        order = sorted([x for x in (across, down) if x.size > 1], key=spread) + self.batch
+        if self.batch:
+            first = min(order, key=spread)
+            order = [first, *(x for x in order if x is not first)]
+        return Shape(m, n, (in_a, in_b), step, min(deepest // step, 8), order)
+
+    def unroll_and_registers(self, shape: Shape, lanes: int, slices: int) -> tuple[int, int]:
+        k, (parts_a, parts_b) = self.problem.a.columns, self.parts
+        unroll = min(shape.most_unroll, next_power_of_two(ceil_div(k, shape.step * lanes * slices)))
+        sums = shape.m * shape.n * max(self.parts) * (1 + _is_long(k, lanes, slices))
+        return unroll, min(round_up(sums + (shape.m * parts_a + shape.n * parts_b) * shape.step * unroll + 40, 8), 256)
 
 
-def _byte_strides(problem: Problem, axis: Axis) -> tuple[int, int, int]:
-    """Of A, B and the result, along an axis."""
-    a, b, out, strides = problem.a, problem.b, problem.out, axis.strides
-    rows, columns = strides[Track.ROW], strides[Track.COLUMN]
-    in_out = strides[Track.OUT] + rows * out.planes[0].row_stride + columns * out.planes[0].column_stride
-    return (
-        (strides[Track.A] + rows * a.planes[0].row_stride) * a.dtype.itemsize,
-        (strides[Track.B] + columns * b.planes[0].row_stride) * b.dtype.itemsize,
-        in_out * out.dtype.itemsize,
-    )
+def _is_long(k: int, lanes: int, slices: int) -> bool:
+    return k > 2 * PIECE_LENGTH * lanes * slices
 
 
-def _lines(spread: list[tuple[int, int]], bytes_: int) -> float:
-    """The cache lines that a warp's access touches, when its threads lie at (byte stride, count) along some axes."""
+def _footprint(spread: list[tuple[int, int]], bytes_: int) -> tuple[int, int]:
+    """The separate pieces that a warp's access touches, and the bytes of each, when its threads lie at (byte stride,
+    count) along some axes."""
     pieces = 1
     for stride, count in sorted(spread):
-        if stride <= max(bytes_, 128):
+        if stride <= bytes_ or stride < 128:
             bytes_ += (count - 1) * stride
         else:
             pieces *= count
-    return pieces * max(bytes_ / 128, 1)
+    return pieces, bytes_
 
 
-def least_seconds(problem: Problem, traffic: cost.Traffic, gpu: Gpu) -> float:
-    """No schedule on CUDA cores is faster."""
-    multiply_adds = math.prod(traffic[:4]) * problem.a.parts * problem.b.parts
-    return cost.LAUNCH_SECONDS + multiply_adds / 32 * CYCLES_PER_INSTRUCTION / (gpu.sms * gpu.clock_hz)
+def estimates(
+    problem: Problem, traffic: cost.Traffic, gpu: Gpu, bound: Callable[[], float]
+) -> Iterator[tuple[float, GemmTile, int]]:
+    """(seconds, cta tile, slices) for the sensible schedules, less those that cannot come in under `bound()`."""
+    results, k = math.prod(traffic[:3]), traffic.depth
+    parts_a, parts_b = problem.a.parts, problem.b.parts
+    warp_seconds = results / (32 * gpu.sms * gpu.clock_hz)  # of one cycle for each result
+    least = cost.LAUNCH_SECONDS + warp_seconds * k * parts_a * parts_b * MULTIPLY_ADD_CYCLES
+    if least > bound():
+        return
+    shaper, shapes = Shaper(problem), {}
+    for lanes in [1] + [4] * (8 <= k < 1024) + [32] * (k >= 64):
+        for m, n in dict.fromkeys(shaper.fit(*block) for block in _BLOCKS[lanes]):
+            loading = k * (parts_a / n + parts_b / m) * problem.a.dtype.itemsize / 4 * WORD_CYCLES
+            ending = lanes * (traffic.parts * (lanes.bit_length() - 1) * SHUFFLE_CYCLES + AXIS_CYCLES / (m * n))
+            if max(least + warp_seconds * ending, cost.LAUNCH_SECONDS + warp_seconds * loading) > bound():
+                continue
+            if (m, n) not in shapes:
+                shapes[m, n] = shaper.shape(m, n)
+            shape = shapes[m, n]
+            blocks, steps = ceil_div(results * lanes, m * n * THREADS), ceil_div(k, shape.step * lanes)
+            counts = cost.slice_counts(blocks, steps, 4 * gpu.sms, 2 * shape.most_unroll)
+            for time, slices in zip(seconds(shaper, shape, lanes, counts, traffic, gpu), counts):
+                yield time, GemmTile(m, n, lanes), slices
 
 
-def estimates(problem: Problem, traffic: cost.Traffic, gpu: Gpu) -> Iterator[tuple[float, GemmTile, int]]:
-    """(seconds, cta tile, slices) for the sensible schedules."""
-    a, b, out, batch_axes = problem.a, problem.b, problem.out, work.batch_axes(problem)
-    lane_counts = [1] + [4] * (8 <= traffic.k < 1024) + [32] * (traffic.k >= 64)
-    for m, n in _BLOCKS:
-        if m > out.rows or n > out.columns:
-            continue
-        for lanes in lane_counts:
-            shape = _shape(problem, batch_axes, m, n, lanes)
-            spreads: list[list[tuple[int, int]]] = [
-                [(shape.step * x.planes[0].column_stride * x.dtype.itemsize, lanes)] for x in (a, b)
-            ] + [[]]
-            left = 32 // lanes
-            for axis in shape.axes:
-                if left > 1:
-                    for spread, stride in zip(spreads, _byte_strides(problem, axis)):
-                        spread.append((stride, min(left, axis.size)))
-                    left = ceil_div(left, axis.size)
+def seconds(
+    shaper: Shaper, shape: Shape, lanes: int, counts: Iterable[int], traffic: cost.Traffic, gpu: Gpu
+) -> Iterator[float]:
+    """For each count of slices."""
+    m, n, vectors, step, _, order = shape
+    spreads = [(step * shaper.column_bytes[0], lanes)], [(step * shaper.column_bytes[1], lanes)], [(0, 1)]
+    left, threads = 32 // lanes, lanes
+    for _, size, strides in order:
+        threads *= size
+        if left > 1:
+            for spread, stride in zip(spreads, strides):
+                spread.append((stride, min(left, size)))
+            left = ceil_div(left, size)
 
-            # For one warp and one step.
-            loads = lines = converted = 0.0
-            for x, rows, vector, spread in zip((a, b), (m, n), shape.vectors, spreads):
-                count = len(x.planes) * rows * shape.step / (vector[0] * vector[1])
-                loads += count
-                lines += count * _lines(spread, vector[0] * vector[1] * x.number_bytes)
-                converted += rows * shape.step * x.parts * (x.dtype.itemsize == 2)
-            instructions = m * n * shape.step * a.parts * b.parts + 3 * loads + converted + 6 / shape.unroll
-            step = max(instructions * CYCLES_PER_INSTRUCTION, lines * CYCLES_PER_LINE)
-            vector = work.dividing_vector(out, True, n)
-            stores = len(out.planes) * m * n / vector
-            end_instructions = ITEM_INSTRUCTIONS + m * n * out.parts * (1 + 3 * math.log2(lanes)) + 4 * stores
-            end = max(
-                end_instructions * CYCLES_PER_INSTRUCTION, 2 * stores * _lines(spreads[2], vector * out.number_bytes)
-            )
+    # For one warp and one step.
+    loads = words = lines = fetched = pieces_read = 0.0
+    for x, rows, (along_rows, along_k), spread, row_bytes, k_bytes in zip(
+        shaper.problem[1:3], (m, n), vectors, spreads, shaper.row_bytes, shaper.column_bytes
+    ):
+        bytes_ = along_rows * along_k * x.number_bytes
+        count = len(x.planes) * rows * step / (along_rows * along_k)
+        pieces, length = _footprint(spread, bytes_)
+        loads, words = loads + count, words + count * max(bytes_ / 4, 1)
+        lines += count * pieces * (1 + (length - bytes_) / 128)
+        pieces, length = _footprint([*spread, (row_bytes, rows), (k_bytes, step)], x.number_bytes)
+        fetched, pieces_read = fetched + len(x.planes) * pieces * length, pieces_read + len(x.planes) * pieces
+    parts_a, parts_b = shaper.parts
+    issue = m * n * step * parts_a * parts_b * MULTIPLY_ADD_CYCLES + loads * LOAD_CYCLES
+    issue = issue + (m * parts_a + n * parts_b) * step * (shaper.problem.a.dtype.itemsize == 2) * WIDEN_CYCLES
+    cache = lines * LINE_CYCLES + words * WORD_CYCLES
 
-            blocks = ceil_div(math.prod(axis.size for axis in shape.axes) * lanes, THREADS)
-            steps, resident = ceil_div(traffic.k, shape.step * lanes), gpu.resident_blocks(THREADS, shape.registers, 0)
-            for slices in cost.slice_counts(blocks, steps, gpu.sms * resident, 2 * shape.unroll):
-                own_steps = ceil_div(steps, slices)
-                rounds = ceil_div(own_steps, shape.unroll)
-                latency = (
-                    ITEM_LATENCY_CYCLES + 2 * end_instructions + rounds * LOAD_LATENCY_CYCLES + own_steps * instructions
-                )
-                busy = THREADS / 32 * (own_steps * step + end)
-                memory = traffic.input_bytes + traffic.output_bytes
-                yield (
-                    cost.kernel_seconds(gpu, blocks * slices, resident, busy, latency, 0, memory),
-                    GemmTile(m, n, lanes),
-                    slices,
-                )
+    vector, rounds_of_shuffles = min(shaper.vectors[2][1], n), lanes.bit_length() - 1
+    stores = traffic.out_planes * m * n / vector
+    pieces, length = _footprint(spreads[2], vector * traffic.out_number_bytes)
+    stored = stores * pieces * (STORED_LINE_CYCLES + length / 32 * STORED_SECTOR_CYCLES)
+    partly_written = stores * pieces * length / 32 * (vector < n)  # a thread's row takes several stores
+    end = m * n * traffic.parts * (RESULT_CYCLES + rounds_of_shuffles * SHUFFLE_CYCLES) + stores * STORE_CYCLES
+    end = end + ITEM_CYCLES + len(order) * AXIS_CYCLES
+    end_latency = rounds_of_shuffles * SHUFFLE_LATENCY_CYCLES + LONE_END_WEIGHT * end
+
+    for slices in counts:
+        unroll, registers = shaper.unroll_and_registers(shape, lanes, slices)
+        steps = ceil_div(traffic.depth, step * lanes * slices)
+        rounds, warps = ceil_div(steps, unroll), min(ceil_div(threads * slices, 32), THREADS // 32)
+        summing = (steps + SHORT_ROUND_WEIGHT * max(-steps % unroll - 1, 0)) * issue + rounds * ROUND_CYCLES
+        busy = warps * cost.blend(summing + end, steps * cache + stored, UNIT_OVERLAP)
+        latency = rounds * (traffic.load_cycles * LOAD_WEIGHT + CACHED_LOAD_CYCLES) + end_latency
+        latency = latency + LONE_WARP_WEIGHT * summing + LONE_LINE_WEIGHT * (steps * cache + stored)
+        read = traffic.input_bytes * (1 + SHORT_READ_BYTES * pieces_read / (fetched * unroll))
+        blocks, resident = ceil_div(threads * slices, THREADS), gpu.resident_blocks(THREADS, registers, 0)
+        feed = steps * (FEED_WEIGHT * fetched + SECTOR_FEED_BYTES * pieces_read) + PARTIAL_FEED_BYTES * partly_written
+        feed = warps * feed
+        demand = cost.Demand(blocks, resident, busy, latency, feed, read, traffic.written_bytes(slices))
+        yield cost.kernel_seconds(
+            gpu, demand, (BLOCK_OVERLAP, READ_OVERLAP, WRITE_OVERLAP), CROWDING * (gpu.sms / 2 < blocks)
+        )
+
+
+def _axes(problem: Problem, shape: Shape, lanes: int) -> tuple[list[Axis], int]:
+    """The threads' axes, and where the guard track ends."""
+    batch = work.batch_axes(problem)
+    tracks = {_DOWN: {Track.ROW: shape.m}, _ACROSS: {Track.COLUMN: shape.n}}
+    axes = [batch[x.name] if x.name >= 0 else work.axis(x.size, tracks[x.name]) for x in shape.order]
+    axes += batch[-1:] * (problem.slices > 1)
+    run, inner = 32 // lanes, sum(x.name < 0 for x in shape.order[1:])
+    if not inner or axes[0].size <= 2 * run or (shape.order[0].name < 0 and axes[1].size > 16):
+        return axes, 1
+    # A warp's run of the first axis, then the axes along which the warps of a block read the same operands.
+    size, strides = axes[0].size, (*axes[0].strides[: Track.GUARD], 1)
+    runs = Axis(ceil_div(size, run), tuple(run * stride for stride in strides))
+    return [Axis(run, strides), *axes[1 : 1 + inner], runs, *axes[1 + inner :]], size
 
 
 def launch(problem: Problem, options: MmaOptions, gpu: Gpu, gate: work.Gate) -> Launch:
     m, n, lanes = options.tiles.cta_tile
-    shape = _shape(problem, work.batch_axes(problem), m, n, lanes)
-    k, items = problem.a.columns, math.prod(axis.size for axis in shape.axes)
-    is_long = k > 2 * PIECE_LENGTH * lanes * problem.slices
+    shaper = Shaper(problem)
+    shape = shaper.shape(*shaper.fit(m, n))
+    unroll, registers = shaper.unroll_and_registers(shape, lanes, problem.slices)
+    axes, guard_end = _axes(problem, shape, lanes)
+    k, items = problem.a.columns, math.prod(axis.size for axis in axes)
     config = work.product_config(
         problem,
-        shape.axes,
+        axes,
         gate,
         A=work.source_config(problem.a, *shape.vectors[0]),
         B=work.source_config(problem.b, *shape.vectors[1]),
@@ -177,18 +260,18 @@ def launch(problem: Problem, options: MmaOptions, gpu: Gpu, gate: work.Gate) -> 
         Index=work.index_type(items),
         kLanes=lanes,
         kStepK=shape.step,
-        kUnroll=shape.unroll,
-        kPieceSteps=PIECE_LENGTH // shape.step if is_long else 0,
+        kUnroll=unroll,
+        kPieceSteps=PIECE_LENGTH // shape.step if _is_long(k, lanes, problem.slices) else 0,
         kSliced=problem.slices > 1,
         kThreads=THREADS,
     )
     arguments = (
         *work.source_words(problem.a),
         *work.source_words(problem.b),
-        shape.guard_end,
-        *work.work_words(items, k // shape.step, problem.slices, shape.axes, gate),
+        guard_end,
+        *work.work_words(items, k // shape.step, problem.slices, axes, gate),
         *work.epilogue_words(problem),
     )
-    resident = gpu.resident_blocks(THREADS, shape.registers, 0)
+    resident = gpu.resident_blocks(THREADS, registers, 0)
     blocks = min(ceil_div(items * lanes, THREADS), gpu.sms * resident if gate.mode else MAX_BLOCKS)
     return Launch(Kernel("gemm/core_gemm.cuh", "CoreGemm", config, THREADS, resident), blocks, arguments)

@@ -1,57 +1,117 @@
 """The part of the cost model that all kernels share: from a kernel's demands to seconds on one GPU.
 
-Cycles are counted at the GPU's highest clock. The constants were fitted to timings on a Hopper GPU.
+Each kernel's module counts what a schedule does and prices it in cycles of the GPU's highest clock. The prices are a
+least-squares fit to the times of thousands of schedules of random problems on an H200.
 """
 
 from typing import NamedTuple
 
 from .gpu import Gpu
-from .launch import ceil_div
+from .problem import Matrix, Problem
 
-LAUNCH_SECONDS = 1.5e-6
-MEMORY_EFFICIENCY = 0.88  # of the bus's rate
-FEED_BYTES_PER_CYCLE = 30.0  # from L2 to an SM, when all SMs ask
-LONE_FEED_BYTES_PER_CYCLE = 50.0  # and when only a few do
-LOAD_LATENCY_CYCLES = 1300.0
-OVERLAP = 5.0  # the norm that joins the limits: near ones add up a little
+LAUNCH_SECONDS = 8.91e-07
+MEMORY_EFFICIENCY = 0.938  # of the bus's rate
+WRITE_WEIGHT = 0.855  # of a byte written, against one read
+UNALIGNED_WRITE_WEIGHT = 0.352  # more, when rows do not start on vectors
+FEED_CYCLES = 0.00401  # lost by an SM for each byte that the average SM moves to or from L2
+L2_LATENCY_CYCLES = 150.0
+MEMORY_LATENCY_CYCLES = 775.0  # more
+TAIL_WEIGHT = 0.68  # how far a last, partial wave of blocks counts as a whole one
+DISPATCH_CYCLES = 63.3  # for each block that an SM starts with
 
-# float16 multiply-adds an SM does in a cycle, with float32 accumulation.
-_TENSOR_RATES = {70: 512, 75: 512, 80: 1024, 86: 256, 89: 256, 90: 1100, 100: 1024, 120: 256}
+
+# float16 multiply-adds an SM does in a cycle by mma.sync, with float32 accumulation.
+_TENSOR_RATES = {70: 512, 75: 512, 80: 1024, 86: 256, 89: 256, 90: 1200, 100: 1024, 120: 256}
 
 
 class Traffic(NamedTuple):
-    """A problem as the cost model sees it."""
+    """A problem as one kind of kernel sees it, after any packing."""
 
     batches: int
     m: int
     n: int
-    k: int
-    input_bytes: int  # in memory, as the kernel reads them
+    depth: int
+    input_bytes: int
     output_bytes: int
-    out_number_bytes: int  # of all parts
+    parts: int  # of the result
+    out_planes: int
+    out_number_bytes: int  # in one plane
+    out_vector: int
+    load_cycles: float  # the latency of a load
+
+    @staticmethod
+    def of(problem: Problem, gpu: Gpu) -> "Traffic":
+        a, b, out, batch = problem.a, problem.b, problem.out, problem.batch
+        input_bytes = a.bytes(batch) + b.bytes(batch)
+        # Small inputs were probably just written, and are still in L2.
+        latency = L2_LATENCY_CYCLES + MEMORY_LATENCY_CYCLES * input_bytes / (input_bytes + gpu.l2_bytes / 20)
+        shape = out.parts, len(out.planes), out.number_bytes, out.vector(True)
+        return Traffic(*problem.shape, input_bytes, out.bytes(batch), *shape, latency)
+
+    def written_bytes(self, slices: int) -> float:
+        """Slices write to the workspace, which their join accounts for."""
+        weight = WRITE_WEIGHT + UNALIGNED_WRITE_WEIGHT * (self.out_vector * self.out_number_bytes < 16)
+        return self.output_bytes * weight * (slices == 1)
+
+
+class Copy(NamedTuple):
+    """How an operand reaches shared memory."""
+
+    k_major: bool
+    planes: int
+    number_bytes: int
+    vector: int
+    stride_bytes: int  # between neighbours in a tile's line
+    straddles: bool  # lines do not start on cache lines
+
+    @staticmethod
+    def of(matrix: Matrix, k_major: bool, packed_planes: int) -> "Copy":
+        if packed_planes:
+            return Copy(k_major, packed_planes, 2, 8, 2, 64 < (matrix.columns if k_major else matrix.rows) < 512)
+        plane, size = matrix.planes[0], matrix.number_bytes
+        along, across = (x * matrix.dtype.itemsize for x in plane[2:4][:: -1 if k_major else 1])
+        return Copy(
+            k_major, len(matrix.planes), size, matrix.vector(k_major), min(max(along, size), 128), across % 128 > 0
+        )
 
 
 def mma_sync_rate(gpu: Gpu) -> int:
     return _TENSOR_RATES.get(gpu.arch, 512)
 
 
-def kernel_seconds(
-    gpu: Gpu,
-    blocks: int,
-    resident: int,
-    busy_cycles: float,
-    latency_cycles: float,
-    feed_bytes: float,
-    memory_bytes: float,
-) -> float:
-    """`busy_cycles` is how long a block keeps its SM's busiest unit, `latency_cycles` how long it would take with no
-    neighbours if it were never short of a unit, and `feed_bytes` what it moves to and from L2."""
-    per_sm = ceil_div(blocks, gpu.sms)
-    feed = feed_bytes * max(blocks / (gpu.sms * FEED_BYTES_PER_CYCLE), per_sm / LONE_FEED_BYTES_PER_CYCLE)
-    memory = memory_bytes * gpu.clock_hz / (MEMORY_EFFICIENCY * gpu.memory_bytes_per_second)
-    latency = ceil_div(per_sm, resident) * latency_cycles
-    total = (per_sm * busy_cycles) ** OVERLAP + feed**OVERLAP + memory**OVERLAP + latency**OVERLAP
-    return LAUNCH_SECONDS + total ** (1 / OVERLAP) / gpu.clock_hz
+def memory_seconds(bytes_: float, gpu: Gpu) -> float:
+    return bytes_ / (MEMORY_EFFICIENCY * gpu.memory_bytes_per_second)
+
+
+def blend(first: float, second: float, overlap: float) -> float:
+    """The time of two activities at once: their sum if `overlap` is 1, and ever closer to the longer as it grows."""
+    return (first**overlap + second**overlap) ** (1 / overlap)
+
+
+class Demand(NamedTuple):
+    """What a kernel asks of a GPU."""
+
+    blocks: int
+    resident: int  # blocks that an SM holds at once
+    busy: float  # cycles for which a block keeps its SM's busiest unit
+    latency: float  # cycles that a block would take even if never short of a unit
+    feed: float  # bytes that a block moves to and from L2
+    read: float  # bytes, by all blocks, from memory
+    written: float
+
+
+def kernel_seconds(gpu: Gpu, demand: Demand, overlaps: tuple[float, float, float], crowding: float = 0) -> float:
+    """`overlaps` say how well blocks hide their latency, their reads and their writes. `crowding` is how many
+    blocks more than its share the fullest SM gets."""
+    blocks, resident, busy, latency, feed, read, written = demand
+    per_sm = -(-blocks // gpu.sms)
+    waves = max(per_sm / resident, 1)
+    waves += TAIL_WEIGHT * (-waves % 1)
+    cycles = blend((per_sm + crowding) * busy, waves * latency, overlaps[0])
+    feeding = feed * blocks / gpu.sms * FEED_CYCLES
+    overlap = (read * overlaps[1] + (written + 1) * overlaps[2]) / (read + written + 1)
+    total = blend((cycles + feeding) / gpu.clock_hz, memory_seconds(read + written, gpu), overlap)
+    return LAUNCH_SECONDS + total + min(per_sm, resident) * DISPATCH_CYCLES / gpu.clock_hz
 
 
 def slice_counts(tiles: int, steps: int, slots: int, least_steps: int) -> set[int]:
@@ -60,4 +120,4 @@ def slice_counts(tiles: int, steps: int, slots: int, least_steps: int) -> set[in
     if most < 2 or tiles >= 2 * slots:
         return {1}
     fill = slots // tiles
-    return {1, *(min(count, most) for count in ((fill, fill // 2) if fill > 1 else (3 * slots // tiles,)) if count)}
+    return {1, min(fill, most), min(fill // 2, most)} if fill > 1 else {1, min(3 * slots // tiles, most)}

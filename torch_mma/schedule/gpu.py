@@ -30,10 +30,6 @@ class Gpu:
             raise ValueError(f"arch must be one of {', '.join(TYPICAL_GPUS)}, not {arch!r}")
         return gpu
 
-    @property
-    def has_clusters(self) -> bool:
-        return self.arch >= 90
-
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
         """How many such blocks one SM holds at once."""
         by_shared = (self.shared_bytes + RESERVED_SHARED_BYTES) // (shared_bytes + RESERVED_SHARED_BYTES)

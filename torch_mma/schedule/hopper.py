@@ -2,85 +2,134 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from . import cost, work
 from . import recipe as resources
 from .gpu import Gpu
-from .launch import VECTOR_BYTES, Axis, Config, Kernel, Launch, TensorMap, ceil_div
+from .launch import VECTOR_BYTES, Axis, Config, Kernel, Launch, TensorMap, ceil_div, round_up
 from .options import GemmTile, MacroType, MatMulTileOptions, MmaOptions, Operand, is_k_major
 from .problem import Matrix, Plane, Problem
 from .recipe import STORE_BUFFERS, SWIZZLE_SPAN, Recipe
 
-MULTIPLY_ADDS_PER_CYCLE = 1600.0  # the peak is 2048, but at that rate the chip lowers its clock
-SHARED_BYTES_PER_CYCLE = 135.0
-STEP_CYCLES = 20.0
-FOLD_CYCLES_PER_COLUMN = 1.2
-FOLD_LATENCY_CYCLES = 150.0
-TILE_CYCLES = 900.0
-STORE_BYTES_PER_CYCLE = 40.0
-COPY_OUT_CYCLES_PER_NUMBER = 0.15
-START_SECONDS = 1.5e-6
-CLUSTER_SECONDS = 0.6e-6
+MULTIPLY_ADDS_PER_CYCLE = 1870.0  # the peak is 2048, but at that rate the chip lowers its clock
+SHARED_BYTES_PER_CYCLE = 171.0
+STAGE_CYCLES = 195.0  # the least that a stage takes
+STAGE_BYTES_PER_CYCLE = 11000.0  # filling stages takes power from the tensor cores
+FOLD_CYCLES = 90.2
+FOLD_CYCLES_PER_COLUMN = 0.204
+LONE_CONSUMER_CYCLES = 3.89  # a stage, with no second consumer to fill the gaps
+LOAD_WEIGHT = 3.2
+TILE_CYCLES = 209.0
+STORE_BYTES_PER_CYCLE = 101.0
+COPY_OUT_CYCLES = 21.0  # for a warp's 16 rows by 32 columns
+COPY_OUT_CYCLES_PER_NUMBER = 0.172
+SCALE_CYCLES_PER_COLUMN = 10.8
+PAST_EDGE_CYCLES = 7.42  # for a line that TMA fills with zeros
+START_SECONDS = 7.07e-07
+CLUSTER_SECONDS = 1.37e-07
+CLUSTER_STAGE_CYCLES = 3.2
+MULTICAST_SAVING = 0.176  # of a shared operand's load on L2
+UNIT_OVERLAP = 10.0
+FEED_WEIGHT = 1.36
+STRADDLE_WEIGHT = 1.49
+SHORT_READ_BYTES = 27.3  # memory's overhead for each piece of a row that is read
+BLOCK_OVERLAP = 8.27
+READ_OVERLAP = 2.48
+WRITE_OVERLAP = 1.0
 BAND_ROWS = 2048
 
 
+class Profile(NamedTuple):
+    """What the cost model knows of some tiles before it sees a problem."""
+
+    options: MmaOptions
+    recipe: Recipe
+    step_cycles: float
+    resident: int = 1
+
+
 def tilings(recipe: Recipe) -> Iterator[MmaOptions]:
+    # Each stage costs a wait, and a fold if the product is split, so stages with little work are better deep.
+    weight = recipe.products // (3 if recipe.gauss else 1) // (3 if recipe.split else 1)
     for macro in MacroType:
         n = macro.instruction_tile.n
-        shapes = [(128, n, 64, n)] if macro.is_hopper else []
-        if shapes and n & (n - 1) == 0:
-            shapes += [(64, n, 64, n)] + [(256, n, 128, n), (64, 2 * n, 64, n)] * (n in (64, 128))
-        for cta_m, cta_n, warp_m, warp_n in shapes:
-            # Each stage costs a wait, and a fold if the product is split, so stages with little work are better deep.
-            is_light = cta_m * cta_n * (recipe.products // 3 if recipe.gauss else recipe.products) <= 128 * 128 * (
-                3 if recipe.split else 1
-            )
-            for k in (64, 128) if is_light else (64,):
-                tiles = MatMulTileOptions(
-                    GemmTile(cta_m, cta_n, k), GemmTile(warp_m, warp_n, k), macro.instruction_tile
-                )
+        is_regular = n & (n - 1) == 0
+        # The cta tile's M and N, then the warp tile's M.
+        shapes = [(128, n, 64)] + [(64, n, 64)] * is_regular + {64: [(64, 128, 64)], 128: [(256, n, 128)]}.get(n, [])
+        for cta_m, cta_n, warp_m in shapes if macro.is_hopper else ():
+            for k in (64, 128) if is_regular and cta_m * cta_n * weight <= 128 * 128 else (64,):
+                tiles = MatMulTileOptions(GemmTile(cta_m, cta_n, k), GemmTile(warp_m, n, k), macro.instruction_tile)
                 yield MmaOptions(macro, tiles)
 
 
-def estimates(
-    options: MmaOptions, recipe: Recipe, problem: Problem, traffic: cost.Traffic, gpu: Gpu
-) -> Iterator[tuple[float, tuple[int, int], int]]:
-    """(seconds, cluster, slices) for the sensible ways to run these tiles."""
+def profile(options: MmaOptions, recipe: Recipe, widths: tuple[int, int], gpu: Gpu) -> Profile:
     cta, warp, macro = options.tiles
-    batches, m, n, k = traffic[:4]
-    rows, columns, steps = ceil_div(m, cta.m), ceil_div(n, cta.n), ceil_div(recipe.depth(k), cta.k)
-    line_a, line_b = (2 * cta.k * planes for planes in (recipe.planes_a, recipe.planes_b))
-    stage = cta.m * line_a + cta.n * line_b
-
+    consumers, stages = resources.workers(options), 3 if recipe.gauss else 1
+    loaded = 2 * cta.k * (cta.m * recipe.planes_a + cta.n * recipe.planes_b)
     instructions = cta.m // macro.m * (cta.n // macro.n) * cta.k // (macro.k * recipe.depth_factor) * recipe.products
-    tensor = instructions * macro.m * macro.n * macro.k / MULTIPLY_ADDS_PER_CYCLE
-    shared = (instructions * (macro.m + macro.n) * macro.k * 2 + stage) / SHARED_BYTES_PER_CYCLE
-    step = max(tensor, shared) + STEP_CYCLES * (3 if recipe.gauss else 1)
+    tensor = instructions * macro.m * macro.n * macro.k / MULTIPLY_ADDS_PER_CYCLE + loaded / STAGE_BYTES_PER_CYCLE
+    shared = (instructions * (macro.m + macro.n) * macro.k * 2 + loaded) / SHARED_BYTES_PER_CYCLE
+    cycles = cost.blend(tensor, shared, UNIT_OVERLAP)
+    one_consumer = cycles / consumers + LONE_CONSUMER_CYCLES * stages
     if recipe.split:
         folds = max(recipe.planes_a, recipe.planes_b) * (warp.m // macro.m) * (warp.n // macro.n)
-        step = max(
-            step, step / resources.workers(options) + folds * (FOLD_LATENCY_CYCLES + FOLD_CYCLES_PER_COLUMN * macro.n)
-        )
-    latency = cost.LOAD_LATENCY_CYCLES * (3 if recipe.gauss else 1) / ((options.stages or 2) - 1)
+        one_consumer = one_consumer + folds * (FOLD_CYCLES + FOLD_CYCLES_PER_COLUMN * macro.n)
+    cycles = cost.blend(cycles, one_consumer, UNIT_OVERLAP) if consumers > 1 else one_consumer
+    return Profile(options, recipe, cost.blend(cycles, STAGE_CYCLES * stages, UNIT_OVERLAP))
 
-    clusters = [(1, 1)]
-    if max(rows, columns) > 1:
-        along_m = rows > 1 and (rows % 2 * columns, cta.m) <= (columns % 2 * rows, cta.n)
-        clusters.append((2, 1) if along_m or columns == 1 else (1, 2))
-    for cluster in clusters:
-        tiles = batches * ceil_div(rows, cluster[0]) * ceil_div(columns, cluster[1]) * cluster[0] * cluster[1]
-        feed = min(m, cta.m) * line_a / cluster[1] + min(n, cta.n) * line_b / cluster[0]
-        for slices in cost.slice_counts(tiles, steps, gpu.sms, 4):
-            number_bytes = traffic.out_number_bytes if slices == 1 else 4 * problem.out.parts
-            epilogue = TILE_CYCLES + cta.m * cta.n * number_bytes / STORE_BYTES_PER_CYCLE
-            if slices == 1 and not _stores_by_tma(problem, macro.n):
-                epilogue += min(m, cta.m) * min(n, cta.n) * len(problem.out.planes) * COPY_OUT_CYCLES_PER_NUMBER
-            own_steps = ceil_div(steps, slices)
-            memory = traffic.input_bytes + (traffic.output_bytes if slices == 1 else 0)
-            seconds = cost.kernel_seconds(
-                gpu, tiles * slices, 1, own_steps * step + epilogue, own_steps * latency, own_steps * feed, memory
-            )
-            yield seconds + START_SECONDS + CLUSTER_SECONDS * (cluster != (1, 1)), cluster, slices
+
+def clusters(options: MmaOptions, rows: int, columns: int) -> list[tuple[int, int]]:
+    """For so many tiles: no cluster, and the pair that wastes the fewest tiles or else shares the larger operand."""
+    if rows == columns == 1:
+        return [(1, 1)]
+    cta = options.tiles.cta_tile
+    along_m = columns == 1 or (rows > 1 and (rows % 2 * columns, cta.m) <= (columns % 2 * rows, cta.n))
+    return [(1, 1), (2, 1) if along_m else (1, 2)]
+
+
+def seconds(
+    profile: Profile, traffic: cost.Traffic, gpu: Gpu, copies: list[cost.Copy], cluster: tuple[int, int], slices: int
+) -> float:
+    options, recipe, step, _ = profile
+    (tile_m, tile_n, tile_k), warp, macro = options.tiles
+    batches, m, n, depth = traffic[:4]
+    along_m, along_n = cluster
+    rows, columns = ceil_div(m, tile_m * along_m) * along_m, ceil_div(n, tile_n * along_n) * along_n
+    steps, is_cluster = ceil_div(depth, tile_k * slices), along_m != along_n
+
+    feed = pieces = past_edge = 0.0
+    for copy, tile, size, count, sharers in (
+        (copies[0], tile_m, m, rows, along_n),
+        (copies[1], tile_n, n, columns, along_m),
+    ):
+        used = size / count
+        span = used if copy.k_major else min(size, round_up(tile, SWIZZLE_SPAN))  # whole boxes are loaded
+        feed = feed + copy.planes * span * (1 + STRADDLE_WEIGHT * copy.straddles) * (
+            1 - MULTICAST_SAVING * (sharers - 1)
+        )
+        pieces += copy.planes * size * (steps * slices > 1 and 1 / tile_k if copy.k_major else (count > 1) / tile)
+        past_edge += copy.planes * (tile - used) * (count > 1 or not copy.k_major)
+    read = traffic.input_bytes + SHORT_READ_BYTES * pieces * batches * depth
+    step = step + CLUSTER_STAGE_CYCLES * is_cluster + PAST_EDGE_CYCLES * past_edge * tile_k / 640
+
+    out_bytes = traffic.out_number_bytes if slices == 1 else 4 * traffic.parts
+    planes, results = traffic.out_planes if slices == 1 else 1, min(m, tile_m) * min(n, tile_n)
+    end = TILE_CYCLES + tile_m * tile_n * planes * out_bytes / STORE_BYTES_PER_CYCLE
+    end = end + SCALE_CYCLES_PER_COLUMN * recipe.scaled * warp.m * warp.n / 64
+    if macro.n * out_bytes % 128 or (slices == 1 and traffic.out_vector * out_bytes < VECTOR_BYTES):
+        passes = warp.m / 64 * min(n, warp.n) * max(out_bytes, 4) / 128
+        end = end + planes * (passes * COPY_OUT_CYCLES + results * COPY_OUT_CYCLES_PER_NUMBER)
+
+    latency = steps * traffic.load_cycles * LOAD_WEIGHT * (3 if recipe.gauss else 1) / (options.stages or 2)
+    feed = FEED_WEIGHT * feed * 2 * depth / slices + results * planes * out_bytes
+    tiles = batches * rows * columns * slices
+    demand = cost.Demand(tiles, 1, steps * step + end, latency, feed, read, traffic.written_bytes(slices))
+    return (
+        cost.kernel_seconds(gpu, demand, (BLOCK_OVERLAP, READ_OVERLAP, WRITE_OVERLAP))
+        + START_SECONDS
+        + CLUSTER_SECONDS * is_cluster
+    )
 
 
 def launch(problem: Problem, options: MmaOptions, recipe: Recipe, gpu: Gpu, gate: work.Gate) -> Launch:

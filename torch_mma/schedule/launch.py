@@ -80,6 +80,7 @@ class Launch:
     arguments: tuple[Argument, ...]
     shared_bytes: int = 0
     cluster: int = 1
+    may_start_early: bool = True  # from sm_90 on, while the kernel ahead in the stream still runs
 
 
 class Workspace:

@@ -30,9 +30,17 @@ LONG_STRIP_THREADS, LONG_STRIP_DEPTH = 1024, 2048
 STRIP_BYTES = 64  # that a block reads side by side, when it must own whole rows that do not lie along memory
 MOST_ROWS_FOR_NARROW_COPIES = 512
 GROUP = 8  # of K, that a thread packs at once
-START_SECONDS = 2.0e-6
-RANGE_CHECK_SECONDS = 5.0e-6  # clearing the record, judging it, and the launch that then has nothing to do
-ROUND_SECONDS = 0.8e-6
+START_SECONDS = 1.3e-06
+RANGE_CHECK_SECONDS = 3.92e-06  # clearing the record, judging it, and the launch that then has nothing to do
+TRAFFIC_WEIGHT = 0.699
+REREAD_WEIGHT = 1.52  # of a scaled operand
+STRIP_WEIGHT = 0.563  # more, if it is read in strips
+LOAD_CYCLES = 0.154  # of an SM, for each load of a thread
+GROUP_CYCLES = 0.171
+ROW_CYCLES = 1.92
+SCALED_ROW_CYCLES = 60.6  # more
+ROUND_SECONDS = 9.01e-07
+OVERLAP = 1.0
 
 _RECORD_HEADER_WORDS = 2
 _TRACKS = 6  # two source planes, the target, the scales, the record, the first group
@@ -87,15 +95,28 @@ def packed_bytes(matrix: Matrix, batch: tuple[int, ...], k_major: bool, recipe: 
     return matrix.batches(batch) * (2 * planes * plane + recipe.scaled * (4 * matrix.rows + depth))
 
 
-def seconds(matrices: list[tuple[Matrix, int]], batch: tuple[int, ...], recipe: Recipe, gpu: Gpu) -> float:
-    """For packing these matrices into so many bytes each."""
-    traffic = rounds = 0.0
-    for matrix, packed in matrices:
-        traffic += packed + matrix.bytes(batch) * (1 if matrix.is_row_major or not recipe.scaled else 1.5)
+def seconds(moves: list[Move], batch: tuple[int, ...], recipe: Recipe, gpu: Gpu) -> float:
+    traffic = cycles = rounds = 0.0
+    for matrix, k_major, _ in moves:
+        source = matrix if k_major or recipe.scaled else matrix.transposed()
+        stride = source.planes[0].column_stride
+        in_strips = any(0 < x < stride for x in (source.planes[0].row_stride, *source.planes[0].batch_strides))
+        reads = 1 + recipe.scaled * (REREAD_WEIGHT + STRIP_WEIGHT * in_strips)
+        traffic = traffic + packed_bytes(matrix, batch, k_major, recipe) + matrix.bytes(batch) * reads
+
+        rows, groups = source.rows * source.batches(batch), _groups(source, recipe)
+        loads = len(source.planes) * GROUP / source.vector(not in_strips) * (1 + recipe.scaled)
+        per_row = groups * (loads * LOAD_CYCLES + source.parts * GROUP_CYCLES) + ROW_CYCLES
+        cycles = cycles + rows * (per_row + recipe.scaled * SCALED_ROW_CYCLES) / gpu.sms
         if recipe.scaled:
-            rounds = max(rounds, 2 * matrix.columns / GROUP / (THREADS if matrix.is_row_major else THREADS / 4))
-    moving = traffic / (cost.MEMORY_EFFICIENCY * gpu.memory_bytes_per_second)
-    return START_SECONDS + recipe.scaled * RANGE_CHECK_SECONDS + math.hypot(moving, rounds * ROUND_SECONDS)
+            rounds = max(rounds, 2 * groups / _lanes(groups, THREADS // 4 if in_strips else THREADS))
+    moving = cost.blend(cost.memory_seconds(TRAFFIC_WEIGHT * traffic, gpu), cycles / gpu.clock_hz, OVERLAP)
+    return START_SECONDS + recipe.scaled * RANGE_CHECK_SECONDS + cost.blend(moving, rounds * ROUND_SECONDS, OVERLAP)
+
+
+def _lanes(groups: int, most: int) -> int:
+    """How many threads share a row. Few values, so that few kernels are built."""
+    return max(count for count in (1, 4, 32, 128, most) if count <= min(max(groups, 1), most))
 
 
 class Packing(NamedTuple):
@@ -200,7 +221,7 @@ def _job(
     most_lanes = threads
     if rows_fastest:
         most_lanes = threads * vector_rows * matrix.number_bytes // STRIP_BYTES if recipe.scaled else 8
-    lanes = max(count for count in (1, 4, 32, 128, most_lanes) if count <= min(max(groups, 1), most_lanes))
+    lanes = _lanes(groups, most_lanes)
     groups_per_strip = groups if recipe.scaled else 2 * lanes
     if groups_per_strip < groups:
         along_k = Axis(ceil_div(groups, groups_per_strip), (0, 0, 0, 0, 0, groups_per_strip))

@@ -1,4 +1,4 @@
-"""A product call, reduced to matrices with strides: no 1-D operands, no broadcasting, and as few batch axes as can be."""
+"""A product call as strided matrices: no 1-D operands, no broadcasting, and as few batch axes as can be."""
 
 from __future__ import annotations
 

@@ -22,6 +22,7 @@ __all__ = ["ProductCall", "candidates", "plan_product"]
 def plan_product(call: ProductCall, gpu: Gpu) -> Plan:
     if call.options is not None:
         rules.check_gpu(call.options, gpu)
+        rules.check_dtype(call.options, call.a[0].dtype)
     if reason := _left_to_torch(call, gpu):
         return Plan(reason)
     output = output_of(call)
@@ -40,6 +41,8 @@ def plan_product(call: ProductCall, gpu: Gpu) -> Plan:
         if problem.a.dtype is torch.bfloat16 and gpu.arch < 80:
             reason = f"sm_{gpu.arch}'s tensor cores lack bfloat16, so CUDA cores compute it in float32"
 
+    if options.operand_layout is None:  # CUDA cores read any
+        options = replace(options, operand_layout=pack.layout_for(problem, recipe))
     workspace = Workspace()
     launches = _launches(problem, options, recipe, call.precision, gpu, workspace)
     details = (
@@ -77,8 +80,7 @@ def _forced(problem: Problem, options: MmaOptions, precision: str, gauss: bool, 
 
     def fitted(gauss: bool) -> tuple[MmaOptions, Recipe]:
         recipe = recipe_for(macro, a.dtype, (a.parts, problem.b.parts), precision, gauss)
-        if recipe is None:
-            raise ValueError(f"options: {macro.name} cannot multiply numbers made of {a.dtype}")
+        assert recipe
         if recipe.route is Route.CORES:
             return options, recipe
         if not fits_tensor_cores(problem):

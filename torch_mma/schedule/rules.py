@@ -7,7 +7,7 @@ import torch
 from . import recipe as resources
 from .gpu import TYPICAL_GPUS, Gpu
 from .options import GemmTile, MacroType, MatMulTileOptions, MmaOptions
-from .recipe import SPLIT_RUN, SWIZZLE_SPAN, Recipe, Route
+from .recipe import SPLIT_RUN, SWIZZLE_SPAN, Recipe, Route, recipe_for
 
 MAX_SLICES = 4096
 _MOST_SHARED_BYTES = max(gpu.shared_bytes for gpu in TYPICAL_GPUS.values())
@@ -68,6 +68,13 @@ def check_gpu(options: MmaOptions, gpu: Gpu) -> None:
     if gpu.arch < macro._first_arch or (macro.is_hopper and gpu.arch != 90):
         needs = "sm_90" if macro.is_hopper else f"sm_{macro._first_arch} or newer"
         raise ValueError(f"options: {macro.name} needs {needs}, but the GPU is sm_{gpu.arch}")
+
+
+def check_dtype(options: MmaOptions, dtype: torch.dtype) -> None:
+    """Double precision passes here, because it never reaches a macro."""
+    real = dtype.to_real()
+    if real is not torch.float64 and recipe_for(options.macro, real, (1, 1), "high", False) is None:
+        raise ValueError(f"options: {options.macro.name} cannot multiply {dtype}")
 
 
 def fit(options: MmaOptions, recipe: Recipe, widths: tuple[int, int], gpu: Gpu) -> MmaOptions:

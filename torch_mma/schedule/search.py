@@ -3,17 +3,21 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import cores, cost, hopper, pack, rules, slices, warp_mma
 from .gpu import MIB, Gpu
+from .launch import ceil_div
 from .options import MacroType, MmaInputLayout, MmaOptions
 from .problem import Problem
 from .recipe import Recipe, Route, recipe_for
 
 MAX_TENSOR_CORE_SIZE = 2**29  # their kernels count rows, columns and tiles in 32 bits
+
+
+_MOST_CLUSTER_GAIN = 1.12
 
 
 class Candidate(NamedTuple):
@@ -30,65 +34,98 @@ class Candidate(NamedTuple):
 
 def fits_tensor_cores(problem: Problem) -> bool:
     batches, m, n, k = problem.shape
-    return k > 0 and max(m, n, k, batches * math.ceil(m / 16) * math.ceil(n / 8) // 4) <= MAX_TENSOR_CORE_SIZE
+    return k > 0 and max(m, n, k, batches * math.ceil(m / 16) * math.ceil(n / 8)) <= MAX_TENSOR_CORE_SIZE
 
 
 def read_widths(problem: Problem, recipe: Recipe) -> tuple[int, int]:
     return (problem.a.width, problem.b.width) if recipe.route is Route.DIRECT else (1, 1)
 
 
+class Family:
+    """The schedules of one kind of macro and one recipe, for one problem. They share their packing."""
+
+    def __init__(self, problem: Problem, traffic: cost.Traffic, macro: MacroType, recipe: Recipe, gpu: Gpu) -> None:
+        self.gpu, self.is_hopper = gpu, macro.is_hopper
+        layout = pack.layout_for(problem, recipe)
+        self.profiles = _profiles(macro, recipe, layout, read_widths(problem, recipe), gpu)
+        moves = pack.plan_moves(problem, macro, layout, recipe)
+        packed = [move for move in moves if move.is_packed]
+        self.packing_seconds = pack.seconds(packed, problem.batch, recipe, gpu) if packed else 0
+        self.packed_bytes = sum(pack.packed_bytes(x, problem.batch, k_major, recipe) for x, k_major, _ in packed)
+        input_bytes = traffic.input_bytes + self.packed_bytes - sum(x.bytes(problem.batch) for x, _, _ in packed)
+        self.traffic = traffic._replace(depth=recipe.depth(traffic.depth), input_bytes=input_bytes)
+        self.copies = [
+            cost.Copy.of(x, k_major, is_packed * planes)
+            for (x, k_major, is_packed), planes in zip(moves, (recipe.planes_a, recipe.planes_b))
+        ]
+
+    def seconds(self, profile: Any, cluster: tuple[int, int], count: int) -> float:
+        if self.is_hopper:
+            return self.packing_seconds + hopper.seconds(profile, self.traffic, self.gpu, self.copies, cluster, count)
+        return self.packing_seconds + warp_mma.seconds(profile, self.traffic, self.gpu, self.copies, count)
+
+    def candidates(self, bound: Callable[[], float]) -> Iterator[Candidate]:
+        """Leaves out tiles far larger than the problem, and those that cannot come in under `bound()` seconds."""
+        gpu, (batches, m, n, depth) = self.gpu, self.traffic[:4]
+        floor = self.packing_seconds + _floor_seconds(self.is_hopper)
+        memory = cost.memory_seconds(self.traffic.input_bytes + self.traffic.written_bytes(1) / 2, gpu)
+        for profile in self.profiles if floor + memory < bound() else ():
+            (tile_m, tile_n, tile_k), _, instruction = profile.options.tiles
+            if tile_m >= 2 * max(m, instruction.m) or tile_n >= 2 * max(n, 16):
+                continue
+            rows, columns, steps = ceil_div(m, tile_m), ceil_div(n, tile_n), ceil_div(depth, tile_k)
+            step_seconds = profile.step_cycles / gpu.clock_hz
+            if floor + batches * rows * columns * steps * step_seconds / gpu.sms > bound():
+                continue
+            for count in cost.slice_counts(batches * rows * columns, steps, gpu.sms * min(profile.resident, 4), 3):
+                steps_per_sm = ceil_div(batches * rows * columns * count, gpu.sms) * ceil_div(steps, count)
+                if floor + max(steps_per_sm * step_seconds, memory) + (count > 1) * slices.JOIN_SECONDS > bound():
+                    continue
+                for cluster in hopper.clusters(profile.options, rows, columns) if self.is_hopper else [(1, 1)]:
+                    seconds = self.seconds(profile, cluster, count)
+                    yield Candidate(seconds, profile.options, profile.recipe, cluster, count)
+                    if seconds > _MOST_CLUSTER_GAIN * bound():
+                        break
+
+
+def _floor_seconds(is_hopper: bool) -> float:
+    """What a tensor-core kernel takes with next to nothing to do."""
+    return cost.LAUNCH_SECONDS + (hopper.START_SECONDS if is_hopper else 0)
+
+
 def search(problem: Problem, precision: str, gauss: bool, gpu: Gpu, exhaustive: bool = False) -> list[Candidate]:
-    """Unless `exhaustive`, it leaves out families of schedules that cannot beat one already found."""
-    a, b, out, batch = problem.a, problem.b, problem.out, problem.batch
-    traffic = cost.Traffic(
-        *problem.shape, a.bytes(batch) + b.bytes(batch), out.bytes(batch), out.parts * out.dtype.itemsize
-    )
+    """The best first. Unless `exhaustive`, only that one is sure to be there."""
+    traffic = cost.Traffic.of(problem, gpu)
     workspace_limit = 1.6 * traffic.input_bytes + 64 * MIB
     found: list[Candidate] = []
-    best = math.inf
 
-    def offer(
-        seconds: float, tiling: MmaOptions, recipe: Recipe, cluster: tuple[int, int], count: int, packed: int
-    ) -> None:
-        nonlocal best
-        partial = slices.workspace_bytes(out, traffic.batches, count)
-        if partial:
-            seconds += slices.seconds(partial, traffic.output_bytes, gpu)
-        if packed + partial <= workspace_limit and (exhaustive or seconds < best):
-            best = min(best, seconds)
-            found.append(Candidate(seconds, tiling, recipe, cluster, count))
+    def bound() -> float:
+        return found[-1].seconds if found and not exhaustive else math.inf
 
-    for macro, recipe in _families(problem, precision, gauss, gpu):
-        layout = pack.layout_for(problem, recipe)
-        moves = pack.plan_moves(problem, macro, layout, recipe)
-        packed = [(x, pack.packed_bytes(x, batch, major, recipe)) for x, major, is_packed in moves if is_packed]
-        packing = pack.seconds(packed, batch, recipe, gpu) if packed else 0
-        packed_bytes = sum(bytes_ for _, bytes_ in packed)
-        rate = (
-            hopper.MULTIPLY_ADDS_PER_CYCLE if macro.is_hopper else cost.mma_sync_rate(gpu) * 2 / recipe.element.itemsize
-        )
-        least = packing + math.prod(traffic[:4]) * recipe.products / (rate * gpu.sms * gpu.clock_hz)
-        if packed_bytes > workspace_limit or (least > best and not exhaustive):
-            continue
-        read = traffic._replace(input_bytes=traffic.input_bytes + packed_bytes - sum(x.bytes(batch) for x, _ in packed))
-        copies = [
-            warp_mma.copy_costs(x, major, 8 if is_packed else x.vector(major), recipe) for x, major, is_packed in moves
-        ]
-        for tiling in _tilings(macro, recipe, layout, read_widths(problem, recipe), gpu):
-            cta, _, instruction = tiling.tiles
-            if cta.m >= 2 * max(traffic.m, instruction.m) or cta.n >= 2 * max(traffic.n, 16):
-                continue
-            if macro.is_hopper:
-                ways = hopper.estimates(tiling, recipe, problem, read, gpu)
-            else:
-                ways = warp_mma.estimates(tiling, recipe, problem, read, gpu, copies)
-            for seconds, cluster, count in ways:
-                offer(packing + seconds, tiling, recipe, cluster, count, packed_bytes)
+    def offer(candidate: Candidate, workspace: int) -> None:
+        if candidate.slices > 1:
+            workspace += slices.workspace_bytes(traffic, candidate.slices)
+            candidate = Candidate(candidate.seconds + slices.seconds(traffic, candidate.slices, gpu), *candidate[1:])
+        if workspace <= workspace_limit and candidate.seconds < bound():
+            found.append(candidate)
 
-    if exhaustive or cores.least_seconds(problem, traffic, gpu) < best:
-        recipe = Recipe(Route.CORES, a.dtype, a.parts, b.parts)
-        for seconds, tile, count in cores.estimates(problem, traffic, gpu):
-            offer(seconds, cores.options_of(*tile), recipe, (1, 1), count, 0)
+    def try_tensor_cores() -> None:
+        for macro, recipe in _families(problem, precision, gauss, gpu):
+            if _floor_seconds(macro.is_hopper) + recipe.scaled * pack.RANGE_CHECK_SECONDS < bound():
+                family = Family(problem, traffic, macro, recipe, gpu)
+                for candidate in family.candidates(bound):
+                    offer(candidate, family.packed_bytes)
+
+    def try_cuda_cores() -> None:
+        recipe = Recipe(Route.CORES, problem.a.dtype, problem.a.parts, problem.b.parts)
+        for seconds, tile, count in cores.estimates(problem, traffic, gpu, bound):
+            if seconds < bound():
+                offer(Candidate(seconds, cores.options_of(*tile), recipe, (1, 1), count), 0)
+
+    # The likely winner goes first, to rule out more of the rest.
+    is_slight = min(traffic[1:4]) < 8 or math.prod(traffic[:4]) < 2**20
+    for attempt in (try_cuda_cores, try_tensor_cores) if is_slight else (try_tensor_cores, try_cuda_cores):
+        attempt()
     return sorted(found, key=lambda candidate: candidate.seconds)
 
 
@@ -104,15 +141,21 @@ def _families(problem: Problem, precision: str, gauss: bool, gpu: Gpu) -> Iterat
     for macro in macros:
         parts = (problem.a.parts, problem.b.parts)
         recipes = (recipe_for(macro, problem.a.dtype, parts, precision, three) for three in (gauss, False))
-        yield from ((macro, recipe) for recipe in dict.fromkeys(recipes) if recipe)
+        for recipe in dict.fromkeys(recipes):
+            # Once inputs are worth packing, wgmma always beats mma.sync.
+            if recipe and not (recipe.route is Route.PACKED and macro.is_ampere and gpu.arch == 90):
+                yield macro, recipe
 
 
 @functools.lru_cache(maxsize=1024)
-def _tilings(
+def _profiles(
     macro: MacroType, recipe: Recipe, layout: MmaInputLayout, widths: tuple[int, int], gpu: Gpu
-) -> list[MmaOptions]:
-    fitting = []
+) -> list[hopper.Profile | warp_mma.Profile]:
+    """Of the tiles that fit. The largest come first, since they rule out the most others."""
+    profiles = []
     for options in hopper.tilings(recipe) if macro.is_hopper else warp_mma.tilings(macro, recipe):
         with contextlib.suppress(ValueError):
-            fitting.append(rules.fit(replace(options, operand_layout=layout), recipe, widths, gpu))
-    return [options for options in fitting if not macro.is_hopper or options.stages != 2]
+            options = rules.fit(replace(options, operand_layout=layout), recipe, widths, gpu)
+            if not macro.is_hopper or options.stages != 2:
+                profiles.append((hopper if macro.is_hopper else warp_mma).profile(options, recipe, widths, gpu))
+    return sorted(profiles, key=lambda profile: -profile.options.tiles.cta_tile.m * profile.options.tiles.cta_tile.n)

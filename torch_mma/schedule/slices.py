@@ -11,16 +11,26 @@ from .problem import Matrix, Plane, Problem
 from .work import Track
 
 THREADS = 256
-JOIN_SECONDS = 2.2e-6
+JOIN_SECONDS = 1.08e-06
+ROUND_SECONDS = 1.96e-07  # for four slices in one lane
+PASSES = 1.38  # over the buffer at memory speed, while it fits in L2
+SPILLED_PASSES = 0.261  # more, once it does not
 
 
-def workspace_bytes(out: Matrix, batches: int, slices: int) -> int:
-    return 0 if slices == 1 else slices * batches * out.rows * round_up(out.columns * out.parts, 4) * 4
+def workspace_bytes(traffic: cost.Traffic, slices: int) -> int:
+    return slices * traffic.batches * traffic.m * round_up(traffic.n * traffic.parts, 4) * 4
 
 
-def seconds(bytes_: int, output_bytes: int, gpu: Gpu) -> float:
-    passes = 1 if 2 * bytes_ < gpu.l2_bytes else 2
-    return JOIN_SECONDS + (passes * bytes_ + output_bytes) / (cost.MEMORY_EFFICIENCY * gpu.memory_bytes_per_second)
+def seconds(traffic: cost.Traffic, slices: int, gpu: Gpu) -> float:
+    bytes_ = workspace_bytes(traffic, slices)
+    passes = PASSES + SPILLED_PASSES * bytes_ / (bytes_ + gpu.l2_bytes / 2)
+    rounds = slices / (4 * _lanes(slices))
+    return JOIN_SECONDS + rounds * ROUND_SECONDS + cost.memory_seconds(passes * bytes_ + traffic.output_bytes, gpu)
+
+
+def _lanes(slices: int) -> int:
+    """How many threads share the sum of one result."""
+    return 32 if slices >= 128 else 4 if slices >= 12 else 1
 
 
 def buffer_for(problem: Problem, slices: int, workspace: Workspace) -> Matrix:
@@ -28,7 +38,7 @@ def buffer_for(problem: Problem, slices: int, workspace: Workspace) -> Matrix:
     out = problem.out
     pitch = round_up(out.columns * out.parts, 4)
     strides = tuple(out.rows * pitch * math.prod(problem.batch[:i]) for i in range(len(problem.batch) + 1))
-    pointer = workspace.take(workspace_bytes(out, math.prod(problem.batch), slices))
+    pointer = workspace.take(4 * slices * strides[-1])
     return Matrix(torch.float32, out.parts, (Plane(pointer, 0, pitch, out.parts, strides),), out.rows, out.columns)
 
 
@@ -57,7 +67,7 @@ def join(problem: Problem, slices: int, buffer: Matrix) -> Launch:
         ),
     ]
     items = math.prod(axis.size for axis in axes)
-    lanes = 32 if slices >= 128 else 4 if slices >= 12 else 1
+    lanes = _lanes(slices)
     config = Config.of(
         Out=work.epilogue_config(finished, columns),
         Index=work.index_type(items),

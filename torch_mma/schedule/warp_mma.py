@@ -1,29 +1,54 @@
 """Schedules of csrc/gemm/warp_gemm.cuh, the mma.sync loop: which tiles to try, what each costs, and its launch."""
 
 import functools
+import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from . import cost, work
 from . import recipe as resources
 from .gpu import Gpu
-from .launch import MAX_BLOCKS, Config, Kernel, Launch, ceil_div, round_up
+from .launch import Config, Kernel, Launch, ceil_div, round_up
 from .options import GemmTile, LoadStoreOpType, MacroType, MatMulTileOptions, MmaOptions, Operand, is_k_major, ld_matrix
 from .problem import Matrix, Problem
 from .recipe import Recipe, Route
 
-SHARED_BYTES_PER_CYCLE = 110.0
-CYCLES_PER_INSTRUCTION = 0.36  # of a warp, with four schedulers at work
-LONE_WARP_SLOWDOWN = 1.5
-STEP_LATENCY_CYCLES = 150.0
-TILE_INSTRUCTIONS = 400.0
-TILE_LATENCY_CYCLES = 2500.0
-CYCLES_PER_COPIED_LINE = 1.0
-STORE_CYCLES = 6.0
+TF32_WEIGHT = 1.61  # of a multiply-add, against one in float16
+HALF_WEIGHT = 0.43
+SHARED_BYTES_PER_CYCLE = 257.0
+MMA_CYCLES = 1.83  # these and the next are of an SM's issue slots, for one warp
+SPLIT_CYCLES = 0.352  # for 32 numbers read and split into TF32
+FOLD_CYCLES = 0.289
+COPY_CYCLES = 0.274
+RAGGED_COPY_CYCLES = 1.66  # more
+STEP_CYCLES = 4.39
+TILE_CYCLES = 38.2
+STORE_CYCLES = 2.38
+RESULT_CYCLES = 0.947
+SCALE_CYCLES = 9.48
+LINE_CYCLES = 1.18  # for each cache line that a copy touches
+STRADDLE_WEIGHT = 1.2
+NARROW_COPY_CYCLES = 1.58  # of L1, which copies of under 16 bytes go through
+STORED_LINE_CYCLES = 1.11
+LONE_WARP_WEIGHT = 2.5  # of a warp's cycles in its own latency
+LONE_TENSOR_WEIGHT = 0.632
+STEP_LATENCY_CYCLES = 139.0
+GROUP_LATENCY_CYCLES = 3.8
+TILE_LATENCY_CYCLES = 1060.0
+LOAD_WEIGHT = 2.05
+FIRST_LOAD_WEIGHT = 0.171
+SHORT_READ_BYTES = 14.1  # memory's overhead for each piece of a row that is read
+UNIT_OVERLAP = 4.56
+CROWDING = 0.221
+BLOCK_OVERLAP = 1.92
+READ_OVERLAP = 2.87
+WRITE_OVERLAP = 1.45
+LATE_START_SECONDS = 7e-07
+LATE_START_MULTIPLY_ADDS = 2**22
 BAND_ROWS = 1024
 
 # The cta tile's M, N and K, then the warp tile's M and N.
 _HALF_TILES = (
-    (128, 256, 32, 64, 64),
     (128, 128, 32, 64, 64),
     (128, 128, 32, 64, 32),
     (128, 128, 64, 64, 32),
@@ -50,7 +75,6 @@ _TF32_TILES = (
     (64, 16, 32, 16, 16),
     (16, 16, 16, 16, 16),
     (64, 8, 32, 16, 8),
-    (128, 8, 16, 32, 8),
 )
 _NARROW_MACROS = {
     MacroType.TURING_16_16_16: MacroType.TURING_16_8_16,
@@ -68,6 +92,10 @@ def tilings(macro: MacroType, recipe: Recipe) -> Iterator[MmaOptions]:
             yield options
 
 
+def _is_rolled(options: MmaOptions, recipe: Recipe) -> bool:
+    return recipe.split and (options.macro.is_volta or resources.accumulator_registers(options, recipe) >= 64)
+
+
 def _registers(options: MmaOptions, recipe: Recipe) -> int:
     """What a thread needs so as not to spill."""
     cta, warp, instruction = options.tiles
@@ -79,7 +107,7 @@ def _registers(options: MmaOptions, recipe: Recipe) -> int:
         registers += (cta.m * recipe.planes_a + cta.n * recipe.planes_b) * cta.k // (
             2 * resources.threads(options)
         ) - 16
-    return round_up(registers, 8)
+    return round_up(registers + 24 * macro.is_volta, 8)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -90,56 +118,88 @@ def _occupancy(options: MmaOptions, recipe: Recipe, widths: tuple[int, int], gpu
     return shared, max(1, gpu.resident_blocks(resources.threads(options), _registers(options, recipe), shared))
 
 
-def copy_costs(matrix: Matrix, k_major: bool, vector: int, recipe: Recipe) -> tuple[float, float]:
-    """Copy instructions and cache lines that a warp spends on 32 numbers of an operand's planes."""
-    if recipe.route is not Route.DIRECT:
-        return 1 / vector, 1.0
-    plane = matrix.planes[0]
-    stride = (plane.column_stride if k_major else plane.row_stride) * matrix.dtype.itemsize
-    return 1 / (vector * matrix.width), min(max(stride / 2, 2), 32) / matrix.width
+class Profile(NamedTuple):
+    """What the cost model knows of some tiles before it sees a problem."""
+
+    options: MmaOptions
+    recipe: Recipe
+    step_cycles: float  # of the tensor cores
+    resident: int
+    warps: int
+    shared_cycles: float
+    issue_cycles: float
 
 
-def estimates(
-    options: MmaOptions,
-    recipe: Recipe,
-    problem: Problem,
-    traffic: cost.Traffic,
-    gpu: Gpu,
-    copies: list[tuple[float, float]],
-) -> Iterator[tuple[float, tuple[int, int], int]]:
-    """(seconds, cluster, slices) for the sensible ways to run these tiles. `copies` has A's and B's `copy_costs`."""
-    cta, warp, _ = options.tiles
-    batches, m, n, k = traffic[:4]
-    direct, size, warps = recipe.route is Route.DIRECT, recipe.element.itemsize, resources.workers(options)
-    _, resident = _occupancy(options, recipe, (problem.a.width, problem.b.width) if direct else (1, 1), gpu)
-    tiles, steps = batches * ceil_div(m, cta.m) * ceil_div(n, cta.n), ceil_div(recipe.depth(k), cta.k)
-
-    multiply_adds = cta.m * cta.n * cta.k // recipe.depth_factor * recipe.products * size // 2
-    tensor = multiply_adds / cost.mma_sync_rate(gpu)
-    in_a, in_b = cta.m * cta.k * recipe.planes_a, cta.n * cta.k * recipe.planes_b
+def profile(options: MmaOptions, recipe: Recipe, widths: tuple[int, int], gpu: Gpu) -> Profile:
+    cta, warp, instruction = options.tiles
+    is_direct, size, warps = recipe.route is Route.DIRECT, recipe.element.itemsize, resources.workers(options)
+    multiply_adds = cta.m * cta.n * cta.k // recipe.depth_factor * recipe.products
+    tensor = multiply_adds * (TF32_WEIGHT if is_direct else HALF_WEIGHT) / cost.mma_sync_rate(gpu)
     fragments = warps * cta.k * (warp.m * recipe.planes_a + warp.n * recipe.planes_b)
-    lines = (in_a * copies[0][1] + in_b * copies[1][1]) / 32
-    shared = (fragments + in_a + in_b) * size / SHARED_BYTES_PER_CYCLE + lines * CYCLES_PER_COPIED_LINE
-    instructions = multiply_adds / 2048 * (2 if recipe.split else 1) + fragments / (10 if direct else 256)
-    instructions += 4 * (in_a * copies[0][0] + in_b * copies[1][0]) / 32 + 25 * warps
-    step = max(tensor, shared, instructions * CYCLES_PER_INSTRUCTION)
-    lone_step = STEP_LATENCY_CYCLES + step * max(1, 4 / warps * LONE_WARP_SLOWDOWN)
-    lone_step = max(lone_step, cost.LOAD_LATENCY_CYCLES / ((options.stages or 2) - 1))
-    stores = cta.m * cta.n * len(problem.out.planes) / 64
-    epilogue = warps * TILE_INSTRUCTIONS * CYCLES_PER_INSTRUCTION + stores * STORE_CYCLES
-    feed = (min(m, cta.m) * recipe.planes_a + min(n, cta.n) * recipe.planes_b) * min(recipe.depth(k), cta.k) * size
+    shared = (fragments + cta.k * (cta.m * recipe.planes_a + cta.n * recipe.planes_b)) * size / SHARED_BYTES_PER_CYCLE
+    issue = multiply_adds / (128 * instruction.k) * MMA_CYCLES + warps * STEP_CYCLES
+    issue = issue + is_direct * fragments / 32 * SPLIT_CYCLES
+    folds = cta.m * cta.n * recipe.accumulators * cta.k / (instruction.k * recipe.depth_factor) / 32
+    issue = issue + recipe.split * folds * FOLD_CYCLES
+    return Profile(options, recipe, tensor, _occupancy(options, recipe, widths, gpu)[1], warps, shared, issue)
 
-    for slices in cost.slice_counts(tiles, steps, gpu.sms * min(resident, 4), 3):
-        own_steps = ceil_div(steps, slices)
-        stored = min(m, cta.m) * min(n, cta.n) * (traffic.out_number_bytes if slices == 1 else 4 * problem.out.parts)
-        memory = traffic.input_bytes + (traffic.output_bytes if slices == 1 else 0)
-        latency = own_steps * lone_step + TILE_LATENCY_CYCLES + epilogue
-        busy = own_steps * step + epilogue
-        yield (
-            cost.kernel_seconds(gpu, tiles * slices, resident, busy, latency, own_steps * feed + stored, memory),
-            (1, 1),
-            slices,
-        )
+
+def seconds(profile: Profile, traffic: cost.Traffic, gpu: Gpu, copies: list[cost.Copy], slices: int) -> float:
+    options, recipe, tensor, resident, warps, shared, issue = profile
+    (tile_m, tile_n, tile_k), _, instruction = options.tiles
+    batches, m, n, depth = traffic[:4]
+    rows, columns, steps = ceil_div(m, tile_m), ceil_div(n, tile_n), ceil_div(depth, tile_k * slices)
+    height, width, deep = m / rows, n / columns, min(depth, tile_k)  # of the average tile
+
+    feed = pieces = 0.0
+    for (k_major, planes, number_bytes, vector, stride, straddles), tile, used, count in (
+        (copies[0], tile_m, height, rows),
+        (copies[1], tile_n, width, columns),
+    ):
+        lines, length = (used, deep) if k_major else (deep, used)
+        ragged = min(1, (used < tile) / count + (depth % tile_k > 0) / steps)
+        instructions = planes * tile * tile_k / (32 * vector)
+        issue = issue + instructions * (COPY_CYCLES + RAGGED_COPY_CYCLES * ragged)
+        shared = shared + instructions * NARROW_COPY_CYCLES * (vector * number_bytes < 16)
+        shared = shared + planes * lines * (length * stride / 128 + 0.5 + straddles * STRADDLE_WEIGHT) * LINE_CYCLES
+        feed += planes * lines * length * min(stride, 32)
+        pieces += planes * lines * (count > 1 if not k_major else steps * slices > 1)
+    step = cost.blend(cost.blend(tensor, shared, UNIT_OVERLAP), issue, UNIT_OVERLAP)
+
+    if slices == 1:
+        out_bytes, planes, vector = traffic.out_number_bytes, traffic.out_planes, min(traffic.out_vector, 4)
+    else:
+        out_bytes, planes, vector = 4 * traffic.parts, 1, 2
+    results = min(round_up(m, 16), tile_m) * tile_n / 32
+    end = results * (planes / vector * STORE_CYCLES + traffic.parts * RESULT_CYCLES + recipe.scaled * SCALE_CYCLES)
+    end = end + warps * TILE_CYCLES
+    stored_lines = planes * height * (width * out_bytes / 128 + 1)
+
+    lone_step = STEP_LATENCY_CYCLES + GROUP_LATENCY_CYCLES * tile_k / instruction.k + LONE_WARP_WEIGHT * issue / warps
+    lone_step = lone_step + LONE_TENSOR_WEIGHT * tensor * 4 / warps
+    lone_step = cost.blend(lone_step, traffic.load_cycles * LOAD_WEIGHT / ((options.stages or 2) - 1), UNIT_OVERLAP)
+    latency = steps * lone_step + TILE_LATENCY_CYCLES + traffic.load_cycles * FIRST_LOAD_WEIGHT
+    latency = latency + LONE_WARP_WEIGHT * end / warps
+    busy = steps * step + end + stored_lines * STORED_LINE_CYCLES
+    read = traffic.input_bytes * (1 + SHORT_READ_BYTES * pieces / feed)
+    feed = steps * feed + height * width * planes * out_bytes
+    blocks = batches * rows * columns * slices
+    demand = cost.Demand(blocks, resident, busy, latency, feed, read, traffic.written_bytes(slices))
+    overlaps = BLOCK_OVERLAP, READ_OVERLAP, WRITE_OVERLAP
+    if _starts_late(options, recipe, gpu, blocks, resident, steps):
+        return cost.kernel_seconds(gpu, demand, overlaps) + LATE_START_SECONDS
+    return cost.kernel_seconds(gpu, demand, overlaps, CROWDING * _may_crowd(gpu, blocks, resident))
+
+
+def _may_crowd(gpu: Gpu, blocks: int, resident: int) -> bool:
+    """Blocks that start while the kernel ahead still runs take any room they find, and pile up on some SMs."""
+    return gpu.sms / 2 < blocks <= gpu.sms * (resident - 1)
+
+
+def _starts_late(options: MmaOptions, recipe: Recipe, gpu: Gpu, blocks: int, resident: int, steps: int) -> bool:
+    """Whether crowding would cost more than waiting for the kernel ahead does."""
+    work_in_halves = steps * math.prod(options.tiles.cta_tile) * recipe.products * recipe.element.itemsize // 2
+    return work_in_halves > LATE_START_MULTIPLY_ADDS * recipe.depth_factor and _may_crowd(gpu, blocks, resident)
 
 
 def launch(problem: Problem, options: MmaOptions, recipe: Recipe, gpu: Gpu, gate: work.Gate) -> Launch:
@@ -178,6 +238,7 @@ def launch(problem: Problem, options: MmaOptions, recipe: Recipe, gpu: Gpu, gate
         kStages=options.stages,
         kAsync=macro.is_ampere,
         kSplit=recipe.split,
+        kOneGroupAtOnce=_is_rolled(options, recipe),
         kRunSteps=resources.run_steps(options, recipe, ceil_div(k, cta.k * problem.slices)),
         kSharedBytes=shared,
     )
@@ -192,6 +253,14 @@ def launch(problem: Problem, options: MmaOptions, recipe: Recipe, gpu: Gpu, gate
         *work.epilogue_words(problem),
     )
     family = "Direct" if macro._is_tf32 else "Ampere" if macro.is_ampere else "Turing" if macro.is_turing else "Volta"
-    kernel = Kernel("gemm/warp_gemm.cuh", f"{family}Gemm", config, resources.threads(options), resident)
-    # A gated kernel may have nothing to do, and then few blocks are sooner over.
-    return Launch(kernel, min(tiles, gpu.sms * resident if gate.mode else MAX_BLOCKS), arguments, shared)
+    kernel = Kernel(
+        "gemm/warp_gemm.cuh",
+        f"{family}Gemm",
+        config,
+        resources.threads(options),
+        min(resident, 2) if gate.mode else resident,
+    )
+    if gate.mode:
+        return Launch(kernel, min(tiles, gpu.sms * resident), arguments, shared)
+    is_late = _starts_late(options, recipe, gpu, tiles, resident, ceil_div(k, cta.k * problem.slices))
+    return Launch(kernel, tiles, arguments, shared, may_start_early=not is_late)

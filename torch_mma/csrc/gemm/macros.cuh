@@ -37,8 +37,10 @@ class FragmentIterator {
   // Of (row, k) within the current fragment. Whole swizzle patterns of lines are kept apart, to become an immediate.
   TORCH_MMA_DEVICE const typename Layout::Element* address(int row, int k) const {
     const int rows = row_tile_ * Reader::kRows, depth = k_group_ * Reader::kDepth;
+    if constexpr (!Layout::kSwizzled)
+      return tile_ + Layout::offset_of(row_, depth) + Layout::offset_of(row, k) + Layout::offset_of(rows, 0);
     if constexpr (Layout::kKMajor) return tile_ + Layout::offset(row_ + row, depth + k) + Layout::offset(rows, 0);
-    return tile_ + Layout::offset(depth % 8 + k, row_ + rows + row) + Layout::offset(depth / 8 * 8, 0);
+    return tile_ + Layout::offset((depth & 7) + k, row_ + rows + row) + Layout::offset(depth & ~7, 0);
   }
 
  private:
@@ -105,8 +107,9 @@ struct AmpereTf32 : M16N8Shape<8, 8> {
     static TORCH_MMA_DEVICE void read(u32 (&words)[kRegisters], Address address) {
 #pragma unroll
       for (int i = 0; i < kRows / 4; i++) {
-        const int row = lane() / 4 + (kIsA ? i % 2 * 8 : 0), k = lane() % 4 + (kIsA ? i / 2 : i) * 4;
-        const auto number = ptx::load(reinterpret_cast<const Vector<u32, kWidth>*>(address(row, k)));
+        const auto step = address(kIsA ? i % 2 * 8 : 0, (kIsA ? i / 2 : i) * 4) - address(0, 0);
+        const auto number =
+            ptx::load(reinterpret_cast<const Vector<u32, kWidth>*>(address(lane() / 4, lane() % 4) + step));
 #pragma unroll
         for (int part = 0; part < kWidth; part++) words[part * kRows / 4 + i] = number[part];
       }

@@ -9,18 +9,21 @@ namespace torch_mma {
 template <class Source, int kRows, int kDepth>
 struct SharedTile {
   using Element = typename Source::Element;
-  static constexpr bool kKMajor = Source::kKMajor;
+  static constexpr bool kKMajor = Source::kKMajor, kSwizzled = sizeof(Element) == 2;
   static constexpr int kWidth = Strided<Source>::kWidth;
   static constexpr int kLines = kKMajor ? kRows : kDepth, kLength = kKMajor ? kDepth : kRows;
   static constexpr int kElements = kLines * Source::kPitch * kWidth;
 
   // 32-bit tiles avoid bank conflicts by a padded pitch. In 16-bit tiles, eight lines' 16-byte chunks at one position
   // are swizzled onto eight different groups of banks.
-  static TORCH_MMA_DEVICE int offset(u32 line, u32 position) {
-    constexpr u32 kPatterns = sizeof(Element) == 2 ? common_divisor(kLength / 8, 8) : 1;
-    return (line * Source::kPitch + (position ^ line / (8 / kPatterns) % kPatterns * 8)) * kWidth;
+  static TORCH_MMA_DEVICE int offset(int line, int position) {
+    if constexpr (kSwizzled) {
+      constexpr u32 kPatterns = common_divisor(kLength / 8, 8);
+      position ^= u32(line) / (8 / kPatterns) % kPatterns * 8;
+    }
+    return (line * Source::kPitch + position) * kWidth;
   }
-  static TORCH_MMA_DEVICE int offset_of(u32 row, u32 k) { return kKMajor ? offset(row, k) : offset(k, row); }
+  static TORCH_MMA_DEVICE int offset_of(int row, int k) { return kKMajor ? offset(row, k) : offset(k, row); }
 };
 
 // A thread's share of copying an operand's tiles, one step of K after another. What lies outside becomes zero.

@@ -79,19 +79,28 @@ struct WarpGemm {
   };
 
   static TORCH_MMA_DEVICE void run(const Params& params) {
-    const u32 tiles = params.work.items_to_do();
-    for (u32 index = ptx::block_index(); index < tiles; index += ptx::block_count()) {
-      Accumulators accumulators = {};
-      accumulate(accumulators, params, params.order.tile(params.work, index));
-      // Found again, so that the output's offsets take no registers during the main loop.
-      write(accumulators, params, params.order.tile(params.work, ptx::shuffle(index, 0)));
-      if (index + ptx::block_count() < tiles) ptx::sync_block();
+    if constexpr (Config::kGate == kAlways) {
+      compute_tile(params, ptx::block_index());
+    } else {  // a gated kernel may have nothing to do, and then a few looping blocks are sooner over
+      const u32 tiles = params.work.items_to_do();
+      for (u32 index = ptx::block_index(); index < tiles; index += ptx::block_count()) {
+        compute_tile(params, index);
+        ptx::sync_block();
+      }
     }
   }
 
  private:
-  static TORCH_MMA_DEVICE Position warp_corner() {
-    const u32 warp = u32(ptx::thread_index()) / kWarpSize;
+  static TORCH_MMA_DEVICE void compute_tile(const Params& params, u32 index) {
+    Accumulators accumulators = {};
+    accumulate(accumulators, params, params.order.tile(params.work, index));
+    // The shuffles tell the compiler that a warp's threads agree, and keep it from working out the output's addresses
+    // early and holding them in registers during the main loop.
+    const Tile tile = params.order.tile(params.work, ptx::shuffle(index, 0));
+    write(accumulators, params, tile, ptx::shuffle(ptx::thread_index() / kWarpSize, 0));
+  }
+
+  static TORCH_MMA_DEVICE Position warp_corner(u32 warp = u32(ptx::thread_index()) / kWarpSize) {
     return {int(warp / kWarpsN * Config::kWarpM), int(warp % kWarpsN * Config::kWarpN)};
   }
 
@@ -141,7 +150,10 @@ struct WarpGemm {
   static TORCH_MMA_DEVICE void multiply(Accumulators& accumulators, const Stage& stage, Meanwhile meanwhile) {
     auto fragments_a = A::iterator(stage.a, warp_corner().row);
     auto fragments_b = B::iterator(stage.b, warp_corner().column);
-#pragma unroll
+    // Given several groups of K at once, the compiler overlaps so many pieces that large tiles run out of registers.
+    constexpr int kUnrolled = Config::kOneGroupAtOnce ? 1 : Config::kTileK / Macro::kK;
+    if (Config::kOneGroupAtOnce) meanwhile();
+#pragma unroll kUnrolled
     for (int k = 0; k < Config::kTileK; k += Macro::kK) {
       if (Config::kSplit && sizeof(Element) == 2 && k / kSplitRun % 2) continue;  // low halves
       fragments_a.set_k_group(k / Macro::kK), fragments_b.set_k_group(k / Macro::kK);
@@ -152,7 +164,7 @@ struct WarpGemm {
       for (int m = 0; m < kRepeatM; m++) {
         A a;
         a.load(fragments_a, m);
-        if (k == 0 && m == 0) meanwhile();
+        if (!Config::kOneGroupAtOnce && k == 0 && m == 0) meanwhile();
 #pragma unroll
         for (int sum = 0; sum < Math::kSums; sum++) add_sum(accumulators, sum, m, a, b);
       }
@@ -190,10 +202,11 @@ struct WarpGemm {
     }
   }
 
-  static TORCH_MMA_DEVICE void write(const Accumulators& accumulators, const Params& params, const Tile& tile) {
-    Strip& strip = reinterpret_cast<Strip*>(ptx::shared_memory())[ptx::thread_index() / kWarpSize];
-    const int top = tile.row * Config::kTileM + warp_corner().row;
-    const int left = tile.column * Config::kTileN + warp_corner().column;
+  static TORCH_MMA_DEVICE void write(const Accumulators& accumulators, const Params& params, const Tile& tile,
+                                     int warp) {
+    Strip& strip = reinterpret_cast<Strip*>(ptx::shared_memory())[warp];
+    const int top = tile.row * Config::kTileM + warp_corner(warp).row;
+    const int left = tile.column * Config::kTileN + warp_corner(warp).column;
 #pragma unroll
     for (int m = 0; m < kRepeatM; m++) {
       if (top + m * Macro::kM >= params.epilogue.rows || left >= params.epilogue.columns) break;

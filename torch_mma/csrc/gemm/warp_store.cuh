@@ -27,21 +27,27 @@ class ResultStrip {
   TORCH_MMA_DEVICE void flush(const Epilogue<Out>& epilogue, const Place& place, int row, int column) const {
     const int top = lane() / kLanesAcross, left = lane() % kLanesAcross * kRun;
     const auto corner = epilogue.corner(place, row + top, column + left);
+    constexpr int kAcross = kColumns / (kLanesAcross * kRun), kRuns = kRows / kLanesDown * kAcross;
+    const auto down = [](int run) { return run / kAcross * kLanesDown; };
+    const auto across = [](int run) { return run % kAcross * kLanesAcross * kRun; };
+
+    Complex<float> results[kRuns][kRun];
     ptx::sync_warp();
 #pragma unroll
-    for (int down = 0; down < kRows; down += kLanesDown) {
+    for (int run = 0; run < kRuns; run++) get(results[run], top + down(run), left + across(run));
+    ptx::sync_warp();
 #pragma unroll
-      for (int across = 0; across < kColumns; across += kLanesAcross * kRun) {
-        Complex<float> results[kRun];
-        get(results, top + down, left + across);
-#pragma unroll
-        for (int i = 0; i < kRun; i++) {
-          results[i] = epilogue.finish(results[i], place, row + top + down, column + left + across + i);
-        }
-        epilogue.store(results, corner, down, across);
-      }
+    for (int i = 0; i < kRuns * kRun; i++) {
+      Complex<float>& x = results[i / kRun][i % kRun];
+      x = epilogue.finish(x, place, row + top + down(i / kRun), column + left + across(i / kRun) + i % kRun);
     }
-    ptx::sync_warp();
+    if (row + kRows <= epilogue.rows && column + kColumns <= epilogue.columns) {
+#pragma unroll
+      for (int run = 0; run < kRuns; run++) epilogue.template store<true>(results[run], corner, down(run), across(run));
+    } else {
+#pragma unroll
+      for (int run = 0; run < kRuns; run++) epilogue.store(results[run], corner, down(run), across(run));
+    }
   }
 
  private:
