@@ -27,7 +27,7 @@ def disassemble(kernel, arch):
     with tempfile.NamedTemporaryFile() as file:
         file.write(compiler.cubin(kernel, arch).read_bytes() if arch > 70 else _as_turing(_volta_cubin(kernel)))
         file.flush()
-        return subprocess.check_output([nvdisasm, "--print-code", file.name], text=True)
+        return subprocess.check_output([nvdisasm, "--print-code", "--no-dataflow", file.name], text=True)
 
 
 def opcodes(sass):
@@ -35,11 +35,11 @@ def opcodes(sass):
     return re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?([A-Z][\w.]*)", sass)
 
 
-def innermost_loops(sass, pattern):
-    """For each match of `pattern`, the shortest text from a label to a branch back to it that holds the match."""
+def innermost_loops(sass, pattern, also=""):
+    """For each match of `pattern`, the shortest text from a label to a branch back to it that holds it and `also`."""
     labels = {label[1]: label.start() for label in re.finditer(r"^(\.L\w+):", sass, re.MULTILINE)}
     spans = [(labels[branch[1]], branch.end()) for branch in re.finditer(r"\bBRA\b.*`\((\.L\w+)\)", sass)]
-    spans.sort(key=lambda span: span[1] - span[0])
+    spans = sorted((span for span in spans if also in sass[slice(*span)]), key=lambda span: span[1] - span[0])
     places = [match.start() for match in re.finditer(pattern, sass)]
     return {next((sass[start:end] for start, end in spans if start < place < end), None) for place in places} - {None}
 

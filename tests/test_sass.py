@@ -1,5 +1,6 @@
 """The product kernels compile for every architecture, to the instructions that their options name."""
 
+import dataclasses
 import re
 
 import pytest
@@ -25,15 +26,25 @@ def count(pattern, sass):
     return sum(bool(re.match(pattern, opcode)) for opcode in opcodes(sass))
 
 
+def main_loops(sass):
+    """An mma.sync loop's step has a block barrier, and may have a shorter loop inside."""
+    if count("HMMA", sass):
+        return innermost_loops(sass, r"\bHMMA\b", also="BAR.SYNC")
+    return innermost_loops(sass, r"\bHGMMA\b" if count("HGMMA", sass) else r"\bFFMA\b")
+
+
 def check_plan(plan, arch):
     """Compiles every kernel of the plan, and returns the code of the one that the options describe."""
     codes = [(launch.kernel.name, disassemble(launch.kernel, arch)) for launch in plan._launches]
     products = [(name, sass) for name, sass in codes if name.endswith("Gemm")]
     for name, sass in products:
-        loops = innermost_loops(sass, r"\bFFMA\b" if name == "CoreGemm" else r"\bHG?MMA\b")
+        loops = main_loops(sass)
         assert loops, f"{name} has no loop that multiplies"
         assert not any(count("LDL|STL", loop) for loop in loops), f"{name} spills in its main loop"
     check_instructions(products[0][1], plan.options)
+    if arch >= 80:
+        for _, sass in products[1:]:  # the direct route, for inputs too wide in range for float16
+            check_instructions(sass, forced(MacroType.AMPERE_16_8_8, "TN"))
     return products[0][1]
 
 
@@ -46,7 +57,7 @@ def check_instructions(sass, options):
         assert not count("LDSM|LDGSTS", sass)
         return
 
-    (loop,), is_direct = innermost_loops(sass, r"\bHMMA\b"), macro is MacroType.AMPERE_16_8_8
+    (loop,), is_direct = main_loops(sass), macro is MacroType.AMPERE_16_8_8
     shape = "884" if macro.is_volta else "1688" if macro.is_turing or is_direct else "16816"
     assert count(rf"HMMA\.{shape}\.F32", loop) == count("HG?MMA", sass)
     assert bool(count("HMMA.*TF32", loop)) == is_direct
@@ -69,15 +80,18 @@ def test_half_precision(arch, kind, layout):
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_complex64(arch):
-    sass = check_plan(large_plan("complex64", arch, precision="high" if arch in (86, 89, 120) else "highest"), arch)
+    layout = "TT" if arch in (70, 90) else "TN"  # the second compiles sooner
+    plan = large_plan("complex64", arch, layout, precision="high" if arch in (86, 89, 120) else "highest")
+    assert ("DirectGemm" in str(plan)) == (arch >= 80)
+    sass = check_plan(plan, arch)
     if arch == 90:  # the results leave through shared memory
         assert count("UTMASTG", sass) and count(r"STS\.128", sass)
     else:
         assert count(r"STG\.E\.128", sass) == count("STG", sass) > 0
 
 
-@pytest.mark.parametrize("arch", [arch for arch in ARCHS if arch >= 80])
-def test_the_direct_route(arch):
+@pytest.mark.parametrize("arch", [86, 90])
+def test_the_direct_route_alone(arch):
     plan = large_plan("complex64", arch, precision="highest", options=forced(MacroType.AMPERE_16_8_8))
     assert (len(plan._launches), plan.workspace_bytes) == (1, 0)
     sass = check_plan(plan, arch)
@@ -86,7 +100,9 @@ def test_the_direct_route(arch):
 
 @pytest.mark.parametrize("kind, controls", [("bfloat16", {}), ("float32", {}), ("complex64", {"gauss": True})])
 def test_other_products_on_hopper(kind, controls):
-    sass = check_plan(large_plan(kind, 90, **controls), 90)
+    plan = large_plan(kind, 90, **controls)
+    products = tuple(launch for launch in plan._launches if launch.kernel.name == "HopperGemm")
+    sass = check_plan(dataclasses.replace(plan, _launches=products), 90)
     assert bool(count("HGMMA.*BF16", sass)) == (kind == "bfloat16")
 
 
@@ -103,5 +119,5 @@ def test_each_operand_has_its_own_ldmatrix(macro, arch, layout):
 def test_a_spill_in_a_main_loop_would_be_found():
     (launch,) = large_plan("float16", 80, options=forced("AMPERE_16_8_16 cta=64x64x16 warp=32x32x16"))._launches
     starved = launch.kernel._replace(resident_blocks=16)
-    (loop,) = innermost_loops(disassemble(starved, 80), r"\bHMMA\b")
+    (loop,) = main_loops(disassemble(starved, 80))
     assert count("LDL", loop) and not count("STG", loop)
