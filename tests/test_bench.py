@@ -122,6 +122,7 @@ def test_planar_peers_on_the_gpu(layout, batch):
     assert max(row.errors.values()) < 1e-3
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU the peer itself runs")
 def test_the_triton_peer_in_tritons_interpreter():
     script = """if True:
         from bench import problem, triton_planar

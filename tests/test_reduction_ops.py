@@ -123,6 +123,7 @@ def test_compiles_to_one_graph_for_all_sizes(device):
         x = barrier_exchange(x, "named", 2)
         return reduce(x, "max", (0, 1), where=x > -1) * reduce(x, "sum") + warp_reduce(x, "prod", 0b1011).sum()
 
+    torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
     with torch._dynamo.config.patch(error_on_recompile=True):
         for sizes in (4, 3, 5), (6, 3, 7):

@@ -133,11 +133,11 @@ def _encode(launch: Launch) -> tuple[list[int], list[int]]:
     parameters: list[int] = []
     patches: list[int] = []
     for argument in launch.arguments:
+        if isinstance(argument, int):
+            parameters.append(int(argument) if argument < 2**63 else argument - 2**64)
+            continue
         word = len(parameters)
         match argument:
-            case int():
-                parameters.append(int(argument) if argument < 2**63 else argument - 2**64)
-                continue
             case Pointer(slot, offset):
                 patch = [0, word, slot, offset]
             case Scalar(slot):

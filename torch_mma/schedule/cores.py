@@ -8,42 +8,43 @@ from typing import NamedTuple
 from . import cost, work
 from .gpu import Gpu
 from .launch import MAX_BLOCKS, Axis, Kernel, Launch, ceil_div, next_power_of_two, round_up
-from .options import GemmTile, MacroType, MatMulTileOptions, MmaOptions
+from .options import GemmTile, MacroType, MatMulTileOptions, MmaInputLayout, MmaOptions
 from .problem import Problem
 from .work import Track
 
 THREADS = 128
 LOADED_REGISTERS = 48  # a thread's operands in flight
+PREFETCH = (0, False, False)
 PIECE_LENGTH = 64  # of K, in a long sum
-MULTIPLY_ADD_CYCLES = 0.242  # these and the next are of an SM's issue slots, for one warp
-LOAD_CYCLES = 1.14
-WIDEN_CYCLES = 0.105
-ROUND_CYCLES = 0.62
-SHORT_ROUND_WEIGHT = 1.26  # of a step that a last round loads in vain
-ITEM_CYCLES = 1.05
-AXIS_CYCLES = 24.6
-RESULT_CYCLES = 0.708
-SHUFFLE_CYCLES = 0.457
-STORE_CYCLES = 0.292
-LINE_CYCLES = 0.0985  # of L1, for each line that a warp's load touches
-WORD_CYCLES = 0.838  # and for each register that it fills
-STORED_SECTOR_CYCLES = 0.851
-STORED_LINE_CYCLES = 1.87
-LONE_WARP_WEIGHT = 6.48  # of a warp's cycles in its own latency
-LONE_LINE_WEIGHT = 0.0987
-LONE_END_WEIGHT = 4.03
-SHUFFLE_LATENCY_CYCLES = 112.0
-LOAD_WEIGHT = 0.374
-CACHED_LOAD_CYCLES = 182.0
-FEED_WEIGHT = 0.567  # of a warp's sectors, the share that L1 lacks
-SHORT_READ_BYTES = 5.79  # memory's overhead for each piece of a row that is read
-UNIT_OVERLAP = 7.39
-CROWDING = 0.821
-SECTOR_FEED_BYTES = 111.0  # more, for each separate piece
-PARTIAL_FEED_BYTES = 15.4  # for each sector that a store covers only in part
-BLOCK_OVERLAP = 1.87
-READ_OVERLAP = 1.76
-WRITE_OVERLAP = 5.8
+MULTIPLY_ADD_CYCLES = 0.264  # these and the next are of an SM's issue slots, for one warp
+LOAD_CYCLES = 0.984
+WIDEN_CYCLES = 0.126
+ROUND_CYCLES = 0.341
+SHORT_ROUND_WEIGHT = 1.33  # of a step that a last round loads in vain
+ITEM_CYCLES = 0.58
+AXIS_CYCLES = 24.0
+RESULT_CYCLES = 1.26
+SHUFFLE_CYCLES = 0.408
+STORE_CYCLES = 0.153
+LINE_CYCLES = 0.06  # of L1, for each line that a warp's load touches
+WORD_CYCLES = 0.891  # and for each register that it fills
+STORED_SECTOR_CYCLES = 0.858
+STORED_LINE_CYCLES = 1.96
+LONE_WARP_WEIGHT = 6.85  # of a warp's cycles in its own latency
+LONE_LINE_WEIGHT = 0.0497
+LONE_END_WEIGHT = 2.18
+SHUFFLE_LATENCY_CYCLES = 117.0
+LOAD_WEIGHT = 0.283
+CACHED_LOAD_CYCLES = 232.0
+FEED_WEIGHT = 0.631  # of a warp's sectors, the share that L1 lacks
+SHORT_READ_BYTES = 3.99  # memory's overhead for each piece of a row that is read
+UNIT_OVERLAP = 10.0
+CROWDING = 0.798
+SECTOR_FEED_BYTES = 149.0  # more, for each separate piece
+PARTIAL_FEED_BYTES = 14.7  # for each sector that a store covers only in part
+BLOCK_OVERLAP = 1.83
+READ_OVERLAP = 1.8
+WRITE_OVERLAP = 7.39
 
 # A thread's rows and columns of the result, by the number of lanes that share their sums.
 _BLOCKS = {
@@ -54,9 +55,9 @@ _BLOCKS = {
 _DOWN, _ACROSS = -1, -2  # beside the indices of batch axes
 
 
-def options_of(m: int, n: int, lanes: int, slices: int = 1) -> MmaOptions:
+def options_of(m: int, n: int, lanes: int, layout: MmaInputLayout | None = None) -> MmaOptions:
     tiles = MatMulTileOptions(GemmTile(m, n, lanes), GemmTile(m, n, 1), MacroType.NO_MMA.instruction_tile)
-    return MmaOptions(MacroType.NO_MMA, tiles, split_k=slices)
+    return MmaOptions(MacroType.NO_MMA, tiles, layout)
 
 
 class _Direction(NamedTuple):
@@ -261,6 +262,9 @@ def launch(problem: Problem, options: MmaOptions, gpu: Gpu, gate: work.Gate) -> 
         kLanes=lanes,
         kStepK=shape.step,
         kUnroll=unroll,
+        kPrefetchSteps=PREFETCH[0],
+        kPrefetchA=PREFETCH[1],
+        kPrefetchB=PREFETCH[2],
         kPieceSteps=PIECE_LENGTH // shape.step if _is_long(k, lanes, problem.slices) else 0,
         kSliced=problem.slices > 1,
         kThreads=THREADS,

@@ -9,19 +9,15 @@ from typing import NamedTuple
 from .gpu import Gpu
 from .problem import Matrix, Problem
 
-LAUNCH_SECONDS = 8.91e-07
-MEMORY_EFFICIENCY = 0.938  # of the bus's rate
-WRITE_WEIGHT = 0.855  # of a byte written, against one read
-UNALIGNED_WRITE_WEIGHT = 0.352  # more, when rows do not start on vectors
-FEED_CYCLES = 0.00401  # lost by an SM for each byte that the average SM moves to or from L2
-L2_LATENCY_CYCLES = 150.0
-MEMORY_LATENCY_CYCLES = 775.0  # more
-TAIL_WEIGHT = 0.68  # how far a last, partial wave of blocks counts as a whole one
-DISPATCH_CYCLES = 63.3  # for each block that an SM starts with
-
-
-# float16 multiply-adds an SM does in a cycle by mma.sync, with float32 accumulation.
-_TENSOR_RATES = {70: 512, 75: 512, 80: 1024, 86: 256, 89: 256, 90: 1200, 100: 1024, 120: 256}
+LAUNCH_SECONDS = 9.37e-07
+MEMORY_EFFICIENCY = 0.913  # of the bus's rate
+WRITE_WEIGHT = 0.859  # of a byte written, against one read
+UNALIGNED_WRITE_WEIGHT = 0.26  # more, when rows do not start on vectors
+FEED_CYCLES = 0.00327  # lost by an SM for each byte that the average SM moves to or from L2
+L2_LATENCY_CYCLES = 83.1
+MEMORY_LATENCY_CYCLES = 745.0  # more
+TAIL_WEIGHT = 0.898  # how far a last, partial wave of blocks counts as a whole one
+DISPATCH_CYCLES = 65.3  # for each block that an SM starts with
 
 
 class Traffic(NamedTuple):
@@ -73,10 +69,6 @@ class Copy(NamedTuple):
         return Copy(
             k_major, len(matrix.planes), size, matrix.vector(k_major), min(max(along, size), 128), across % 128 > 0
         )
-
-
-def mma_sync_rate(gpu: Gpu) -> int:
-    return _TENSOR_RATES.get(gpu.arch, 512)
 
 
 def memory_seconds(bytes_: float, gpu: Gpu) -> float:

@@ -12,30 +12,30 @@ from .options import GemmTile, MacroType, MatMulTileOptions, MmaOptions, Operand
 from .problem import Matrix, Plane, Problem
 from .recipe import STORE_BUFFERS, SWIZZLE_SPAN, Recipe
 
-MULTIPLY_ADDS_PER_CYCLE = 1870.0  # the peak is 2048, but at that rate the chip lowers its clock
-SHARED_BYTES_PER_CYCLE = 171.0
-STAGE_CYCLES = 195.0  # the least that a stage takes
-STAGE_BYTES_PER_CYCLE = 11000.0  # filling stages takes power from the tensor cores
-FOLD_CYCLES = 90.2
-FOLD_CYCLES_PER_COLUMN = 0.204
-LONE_CONSUMER_CYCLES = 3.89  # a stage, with no second consumer to fill the gaps
-LOAD_WEIGHT = 3.2
-TILE_CYCLES = 209.0
-STORE_BYTES_PER_CYCLE = 101.0
-COPY_OUT_CYCLES = 21.0  # for a warp's 16 rows by 32 columns
-COPY_OUT_CYCLES_PER_NUMBER = 0.172
-SCALE_CYCLES_PER_COLUMN = 10.8
-PAST_EDGE_CYCLES = 7.42  # for a line that TMA fills with zeros
-START_SECONDS = 7.07e-07
-CLUSTER_SECONDS = 1.37e-07
-CLUSTER_STAGE_CYCLES = 3.2
-MULTICAST_SAVING = 0.176  # of a shared operand's load on L2
+MULTIPLY_ADDS_PER_CYCLE = 1910.0  # the peak is 2048, but at that rate the chip lowers its clock
+SHARED_BYTES_PER_CYCLE = 180.0
+STAGE_CYCLES = 198.0  # the least that a stage takes
+STAGE_BYTES_PER_CYCLE = 23600.0  # filling stages takes power from the tensor cores
+FOLD_CYCLES = 92.2
+FOLD_CYCLES_PER_COLUMN = 0.14
+LONE_CONSUMER_CYCLES = 1.47  # a stage, with no second consumer to fill the gaps
+LOAD_WEIGHT = 3.05
+TILE_CYCLES = 162.0
+STORE_BYTES_PER_CYCLE = 104.0
+COPY_OUT_CYCLES = 114.0  # for a warp's 16 rows by 32 columns
+COPY_OUT_CYCLES_PER_NUMBER = 0.146
+SCALE_CYCLES_PER_COLUMN = 12.6
+PAST_EDGE_CYCLES = 9.07  # for a line that TMA fills with zeros
+START_SECONDS = 6.98e-07
+CLUSTER_SECONDS = 3.16e-07
+CLUSTER_STAGE_CYCLES = 2.54
+MULTICAST_SAVING = 0.134  # of a shared operand's load on L2
 UNIT_OVERLAP = 10.0
-FEED_WEIGHT = 1.36
-STRADDLE_WEIGHT = 1.49
-SHORT_READ_BYTES = 27.3  # memory's overhead for each piece of a row that is read
-BLOCK_OVERLAP = 8.27
-READ_OVERLAP = 2.48
+FEED_WEIGHT = 1.97
+STRADDLE_WEIGHT = 0.819
+SHORT_READ_BYTES = 22.7  # memory's overhead for each piece of a row that is read
+BLOCK_OVERLAP = 7.92
+READ_OVERLAP = 2.71
 WRITE_OVERLAP = 1.0
 BAND_ROWS = 2048
 

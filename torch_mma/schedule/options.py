@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import re
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -93,6 +94,7 @@ def is_transposed(layout: MmaInputLayout | None, operand: Operand) -> bool:
     return layout.value[operand is Operand.B] == "T"
 
 
+@functools.cache
 def is_k_major(layout: MmaInputLayout | None, operand: Operand) -> bool:
     """Whether K is the operand's contiguous index, as the instructions want it."""
     return is_transposed(layout, operand) == (operand is Operand.A)

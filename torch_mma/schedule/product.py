@@ -1,6 +1,7 @@
 """Plans one matrix product: picks or checks a schedule, and strings its launches together."""
 
 import contextlib
+import functools
 from dataclasses import replace
 
 import torch
@@ -9,7 +10,7 @@ from . import cores, hopper, pack, rules, slices, warp_mma
 from .builder import MmaBuilder
 from .gpu import Gpu
 from .launch import Launch, Workspace, ceil_div
-from .options import MacroType, MmaOptions
+from .options import MacroType, MmaInputLayout, MmaOptions, layout_of
 from .plan import Plan
 from .problem import Problem, ProductCall, output_of, problem_of
 from .recipe import Recipe, Route, recipe_for
@@ -41,8 +42,6 @@ def plan_product(call: ProductCall, gpu: Gpu) -> Plan:
         if problem.a.dtype is torch.bfloat16 and gpu.arch < 80:
             reason = f"sm_{gpu.arch}'s tensor cores lack bfloat16, so CUDA cores compute it in float32"
 
-    if options.operand_layout is None:  # CUDA cores read any
-        options = replace(options, operand_layout=pack.layout_for(problem, recipe))
     workspace = Workspace()
     launches = _launches(problem, options, recipe, call.precision, gpu, workspace)
     details = (
@@ -81,15 +80,14 @@ def _forced(problem: Problem, options: MmaOptions, precision: str, gauss: bool, 
     def fitted(gauss: bool) -> tuple[MmaOptions, Recipe]:
         recipe = recipe_for(macro, a.dtype, (a.parts, problem.b.parts), precision, gauss)
         assert recipe
+        layout = options.operand_layout or pack.layout_for(problem, recipe)
         if recipe.route is Route.CORES:
-            return options, recipe
+            return replace(options, operand_layout=layout), recipe
         if not fits_tensor_cores(problem):
             raise ValueError(f"options: {macro.name} takes sizes up to {MAX_TENSOR_CORE_SIZE}, not {problem.shape}")
         # No slice of K may be empty.
         count = min(options.split_k, ceil_div(recipe.depth(a.columns), options.tiles.cta_tile.k))
-        resolved = replace(
-            options, operand_layout=options.operand_layout or pack.layout_for(problem, recipe), split_k=count
-        )
+        resolved = replace(options, operand_layout=layout, split_k=count)
         return rules.fit(resolved, recipe, read_widths(problem, recipe), gpu), recipe
 
     if gauss:  # it allows three products, but these tiles may only have room for four
@@ -124,8 +122,19 @@ def _launches(
 
 def _for_wide_range(problem: Problem, precision: str, gpu: Gpu) -> tuple[MmaOptions, Recipe]:
     """The schedule that takes over when float16 cannot hold the inputs."""
-    options = MmaBuilder(MacroType.AMPERE_16_8_8).build() if gpu.arch >= 80 else cores.options_of(4, 4, 1)
-    return _forced(problem, options, precision, False, gpu)
+    a, b = problem.a, problem.b
+    layout = layout_of(a.is_row_major, b.is_row_major)
+    return _wide_range_schedule((a.parts, b.parts), (a.width, b.width), layout, precision, gpu)
+
+
+@functools.cache
+def _wide_range_schedule(
+    parts: tuple[int, int], widths: tuple[int, int], layout: MmaInputLayout, precision: str, gpu: Gpu
+) -> tuple[MmaOptions, Recipe]:
+    if gpu.arch < 80:
+        return cores.options_of(4, 4, 1), Recipe(Route.CORES, torch.float32, *parts)
+    recipe = Recipe(Route.DIRECT, torch.float32, *parts, split=precision == "highest")
+    return rules.fit(MmaBuilder(MacroType.AMPERE_16_8_8).layout(layout).build(), recipe, widths, gpu), recipe
 
 
 def _describe(recipe: Recipe, gpu: Gpu) -> str:

@@ -111,7 +111,9 @@ def search(problem: Problem, precision: str, gauss: bool, gpu: Gpu, exhaustive: 
 
     def try_tensor_cores() -> None:
         for macro, recipe in _families(problem, precision, gauss, gpu):
-            if _floor_seconds(macro.is_hopper) + recipe.scaled * pack.RANGE_CHECK_SECONDS < bound():
+            rate = hopper.MULTIPLY_ADDS_PER_CYCLE if macro.is_hopper else warp_mma.best_rate(recipe, gpu)
+            multiplying = math.prod(traffic[:4]) * recipe.products / (rate * gpu.sms * gpu.clock_hz)
+            if _floor_seconds(macro.is_hopper) + recipe.scaled * pack.RANGE_CHECK_SECONDS + multiplying < bound():
                 family = Family(problem, traffic, macro, recipe, gpu)
                 for candidate in family.candidates(bound):
                     offer(candidate, family.packed_bytes)
@@ -120,7 +122,12 @@ def search(problem: Problem, precision: str, gauss: bool, gpu: Gpu, exhaustive: 
         recipe = Recipe(Route.CORES, problem.a.dtype, problem.a.parts, problem.b.parts)
         for seconds, tile, count in cores.estimates(problem, traffic, gpu, bound):
             if seconds < bound():
-                offer(Candidate(seconds, cores.options_of(*tile), recipe, (1, 1), count), 0)
+                offer(
+                    Candidate(
+                        seconds, cores.options_of(*tile, pack.layout_for(problem, recipe)), recipe, (1, 1), count
+                    ),
+                    0,
+                )
 
     # The likely winner goes first, to rule out more of the rest.
     is_slight = min(traffic[1:4]) < 8 or math.prod(traffic[:4]) < 2**20

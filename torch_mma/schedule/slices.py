@@ -11,10 +11,10 @@ from .problem import Matrix, Plane, Problem
 from .work import Track
 
 THREADS = 256
-JOIN_SECONDS = 1.08e-06
-ROUND_SECONDS = 1.96e-07  # for four slices in one lane
-PASSES = 1.38  # over the buffer at memory speed, while it fits in L2
-SPILLED_PASSES = 0.261  # more, once it does not
+JOIN_SECONDS = 1.09e-06
+ROUND_SECONDS = 1.89e-07  # for four slices in one lane
+PASSES = 1.31  # over the buffer at memory speed, while it fits in L2
+SPILLED_PASSES = 0.0954  # more, once it does not
 
 
 def workspace_bytes(traffic: cost.Traffic, slices: int) -> int:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from . import cost, work
@@ -13,39 +14,41 @@ from .options import GemmTile, LoadStoreOpType, MacroType, MatMulTileOptions, Mm
 from .problem import Matrix, Problem
 from .recipe import Recipe, Route
 
-TF32_WEIGHT = 1.61  # of a multiply-add, against one in float16
-HALF_WEIGHT = 0.43
-SHARED_BYTES_PER_CYCLE = 257.0
-MMA_CYCLES = 1.83  # these and the next are of an SM's issue slots, for one warp
-SPLIT_CYCLES = 0.352  # for 32 numbers read and split into TF32
-FOLD_CYCLES = 0.289
-COPY_CYCLES = 0.274
-RAGGED_COPY_CYCLES = 1.66  # more
-STEP_CYCLES = 4.39
-TILE_CYCLES = 38.2
-STORE_CYCLES = 2.38
-RESULT_CYCLES = 0.947
-SCALE_CYCLES = 9.48
-LINE_CYCLES = 1.18  # for each cache line that a copy touches
-STRADDLE_WEIGHT = 1.2
-NARROW_COPY_CYCLES = 1.58  # of L1, which copies of under 16 bytes go through
-STORED_LINE_CYCLES = 1.11
-LONE_WARP_WEIGHT = 2.5  # of a warp's cycles in its own latency
-LONE_TENSOR_WEIGHT = 0.632
-STEP_LATENCY_CYCLES = 139.0
-GROUP_LATENCY_CYCLES = 3.8
-TILE_LATENCY_CYCLES = 1060.0
-LOAD_WEIGHT = 2.05
-FIRST_LOAD_WEIGHT = 0.171
-SHORT_READ_BYTES = 14.1  # memory's overhead for each piece of a row that is read
-UNIT_OVERLAP = 4.56
-CROWDING = 0.221
-BLOCK_OVERLAP = 1.92
-READ_OVERLAP = 2.87
-WRITE_OVERLAP = 1.45
-LATE_START_SECONDS = 7e-07
+TF32_WEIGHT = 2.47  # of a multiply-add, against one in float16
+SHARED_BYTES_PER_CYCLE = 244.0
+MMA_CYCLES = 1.59  # these and the next are of an SM's issue slots, for one warp
+SPLIT_CYCLES = 0.431  # for 32 numbers read and split into TF32
+FOLD_CYCLES = 0.302
+COPY_CYCLES = 0.119
+RAGGED_COPY_CYCLES = 2.0  # more
+STEP_CYCLES = 2.65
+TILE_CYCLES = 25.0
+STORE_CYCLES = 1.55
+RESULT_CYCLES = 1.65
+SCALE_CYCLES = 8.41
+LINE_CYCLES = 1.22  # for each cache line that a copy touches
+STRADDLE_WEIGHT = 0.889
+NARROW_COPY_CYCLES = 2.18  # of L1, which copies of under 16 bytes go through
+STORED_LINE_CYCLES = 0.413
+LONE_WARP_WEIGHT = 2.39  # of a warp's cycles in its own latency
+LONE_TENSOR_WEIGHT = 0.524
+STEP_LATENCY_CYCLES = 121.0
+GROUP_LATENCY_CYCLES = 3.17
+TILE_LATENCY_CYCLES = 1090.0
+LOAD_WEIGHT = 2.32
+FIRST_LOAD_WEIGHT = 0.114
+SHORT_READ_BYTES = 12.6  # memory's overhead for each piece of a row that is read
+UNIT_OVERLAP = 3.88
+CROWDING = 0.168
+BLOCK_OVERLAP = 1.79
+READ_OVERLAP = 4.16
+WRITE_OVERLAP = 1.24
+LATE_START_SECONDS = 2.23e-06
 LATE_START_MULTIPLY_ADDS = 2**22
 BAND_ROWS = 1024
+
+# float16 multiply-adds an SM does in a cycle by mma.sync, with float32 accumulation.
+_HALF_RATES = {70: 512, 75: 512, 80: 1024, 86: 256, 89: 256, 90: 1350, 100: 1024, 120: 256}
 
 # The cta tile's M, N and K, then the warp tile's M and N.
 _HALF_TILES = (
@@ -67,6 +70,7 @@ _TF32_TILES = (
     (128, 128, 16, 64, 32),
     (128, 64, 16, 32, 32),
     (64, 64, 16, 32, 32),
+    (64, 64, 32, 32, 32),
     (64, 32, 16, 32, 16),
     (32, 64, 16, 16, 32),
     (32, 32, 16, 16, 16),
@@ -89,11 +93,14 @@ def tilings(macro: MacroType, recipe: Recipe) -> Iterator[MmaOptions]:
             chosen, MatMulTileOptions(GemmTile(m, n, k), GemmTile(warp_m, warp_n, k), chosen.instruction_tile)
         )
         if warp_n % chosen.instruction_tile.n == 0 and _registers(options, recipe) <= 256:
-            yield options
+            # For the largest TF32 tiles, a third block on the SM is worth more than a third stage.
+            yield replace(options, stages=2) if chosen._is_tf32 and k == 32 and _is_rolled(options, recipe) else options
 
 
 def _is_rolled(options: MmaOptions, recipe: Recipe) -> bool:
-    return recipe.split and (options.macro.is_volta or resources.accumulator_registers(options, recipe) >= 64)
+    """Whether the main loop takes one group of K at a time, to save registers."""
+    is_crowded = recipe.accumulators == 2 and resources.accumulator_registers(options, recipe) >= 64
+    return recipe.split and (options.macro.is_volta or is_crowded)
 
 
 def _registers(options: MmaOptions, recipe: Recipe) -> int:
@@ -107,7 +114,8 @@ def _registers(options: MmaOptions, recipe: Recipe) -> int:
         registers += (cta.m * recipe.planes_a + cta.n * recipe.planes_b) * cta.k // (
             2 * resources.threads(options)
         ) - 16
-    return round_up(registers + 24 * macro.is_volta, 8)
+    registers += 24 if macro.is_volta else -16 if macro._is_tf32 and _is_rolled(options, recipe) else 0
+    return round_up(registers, 8)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -130,11 +138,16 @@ class Profile(NamedTuple):
     issue_cycles: float
 
 
+def best_rate(recipe: Recipe, gpu: Gpu) -> float:
+    """Multiply-adds an SM does in a cycle if nothing holds its tensor cores back."""
+    return _HALF_RATES.get(gpu.arch, 512) / (TF32_WEIGHT if recipe.route is Route.DIRECT else 1)
+
+
 def profile(options: MmaOptions, recipe: Recipe, widths: tuple[int, int], gpu: Gpu) -> Profile:
     cta, warp, instruction = options.tiles
     is_direct, size, warps = recipe.route is Route.DIRECT, recipe.element.itemsize, resources.workers(options)
     multiply_adds = cta.m * cta.n * cta.k // recipe.depth_factor * recipe.products
-    tensor = multiply_adds * (TF32_WEIGHT if is_direct else HALF_WEIGHT) / cost.mma_sync_rate(gpu)
+    tensor = multiply_adds / best_rate(recipe, gpu)
     fragments = warps * cta.k * (warp.m * recipe.planes_a + warp.n * recipe.planes_b)
     shared = (fragments + cta.k * (cta.m * recipe.planes_a + cta.n * recipe.planes_b)) * size / SHARED_BYTES_PER_CYCLE
     issue = multiply_adds / (128 * instruction.k) * MMA_CYCLES + warps * STEP_CYCLES

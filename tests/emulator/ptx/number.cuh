@@ -15,6 +15,8 @@ u32 round_off(float x, int bits, bool to_even);
 
 namespace torch_mma::ptx {
 
+inline void obscure(int&) {}
+
 inline u64 multiply_high(u64 a, u64 b) { return static_cast<unsigned __int128>(a) * b >> 64; }
 
 using emulator::widen;

@@ -55,6 +55,8 @@ class TileCopy {
 
   // Starts the next step's copy by cp.async. `depth` is what is left of K.
   TORCH_MMA_DEVICE void copy_async(Element* tile, int depth) {
+    // The checks of each chunk's row are the same every step, and the compiler would spill to keep their results.
+    if (!Layout::kSwizzled) ptx::obscure(rows_);
     const auto copy = [&](int, int offset, const Element* source, int valid) {
       if constexpr (kRun == 1) {
         ptx::cp_async_or_zero<sizeof(Chunk)>(tile + offset, source, valid > 0);

@@ -65,7 +65,7 @@ struct WarpGemm {
     Element a[A::Copy::kElements], b[B::Copy::kElements];
   };
   // The strips take over the stages' memory.
-  using Strip = ResultStrip<typename Config::Out, Config::kWarpN>;
+  using Strip = ResultStrip<typename Config::Out, Math::kParts, Config::kWarpN>;
   static_assert(larger(Config::kStages * sizeof(Stage), kThreads / kWarpSize * sizeof(Strip)) == Config::kSharedBytes,
                 "the scheduler must know the shared memory's size");
 

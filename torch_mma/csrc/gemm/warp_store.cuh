@@ -7,9 +7,9 @@
 namespace torch_mma {
 
 // Sixteen rows of a warp's tile, in float32 and not yet finished.
-template <class Out, int kColumns>
+template <class Out, int kParts, int kColumns>
 class ResultStrip {
-  static constexpr int kRows = 16, kParts = Out::kParts, kRun = Out::kVector;
+  static constexpr int kRows = 16, kRun = Out::kVector;
   static constexpr int kPitch = kColumns | 8;  // neighbouring rows' fragments then fall on different banks
   static constexpr int kLanesAcross = common_divisor(kColumns / kRun, kWarpSize), kLanesDown = kWarpSize / kLanesAcross;
 

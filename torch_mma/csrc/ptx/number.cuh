@@ -5,6 +5,9 @@
 
 namespace torch_mma::ptx {
 
+// Leaves `x` as it is, but the compiler no longer knows that.
+TORCH_MMA_DEVICE void obscure(int& x) { asm volatile("" : "+r"(x)); }
+
 TORCH_MMA_DEVICE u64 multiply_high(u64 a, u64 b) { return __umul64hi(a, b); }
 
 TORCH_MMA_DEVICE float widen(float x) { return x; }
