@@ -1,6 +1,7 @@
 // Kernels for test_primitives.py: they make the calls of the public headers that the ops do not.
 #pragma once
 
+#include <gemm/planar_iterator.cuh>
 #include <primitives/barrier.cuh>
 #include <primitives/io.cuh>
 #include <primitives/warp.cuh>
@@ -10,6 +11,35 @@ namespace torch_mma {
 struct ProbeParams {
   const i32* input;
   i32* output;
+};
+
+// Walks a planar iterator over a real one of its own: tiles of one number, 10 apart along rows and 100 along K.
+template <class Config>
+struct PlanarWalk {
+  using Params = ProbeParams;
+  struct Real {
+    using Fragment = i32;
+    const i32* at;
+    int k_group;
+    TORCH_MMA_DEVICE void move_elements(int elements) { at += elements; }
+    TORCH_MMA_DEVICE void move_tiles(int along_rows, int along_k) { at += 10 * along_rows, k_group += along_k; }
+    TORCH_MMA_DEVICE void set_k_group(int group) { k_group = group; }
+    TORCH_MMA_DEVICE void load(i32& fragment, int offset) const { fragment = ptx::load(at + 100 * k_group + offset); }
+  };
+
+  static TORCH_MMA_DEVICE void run(const Params& params) {
+    ptx::await_previous_kernel();
+    if (ptx::thread_index() != 0) return;
+    PlanarIterator<Real> iterator({params.input + 1000, 0}, Config::kImaginaryOffset);
+    typename PlanarIterator<Real>::Fragment fragment;
+    i32* next = params.output;
+    const auto note = [&] { store(next++, fragment.real()), store(next++, fragment.imag()); };
+    iterator.move_elements(5), iterator.move_elements(-2), iterator.load(fragment), note();
+    iterator.move_tiles(3, 2), iterator.move_tiles(-1, -1), iterator.load(fragment), note();
+    iterator.set_k_group(4), iterator.load(fragment, 1), note();
+    iterator.load_tile(fragment, -2, 1, 2), note();
+    iterator.load(fragment), note();
+  }
 };
 
 // One thread in each of two blocks takes its barriers through their states, and notes what it sees.

@@ -37,6 +37,14 @@ def meta(*sizes, dtype=torch.float32):
     return torch.empty(sizes, dtype=dtype, device="meta")
 
 
+@pytest.mark.parametrize("imaginary_offset", [1000, -1000])
+def test_the_planar_iterator_moves_both_planes(target, imaginary_offset):
+    x = torch.arange(3000, dtype=torch.int32, device=target.device)
+    launch = Launch(probe("PlanarWalk", kImaginaryOffset=imaginary_offset), 1, (A, OUTPUT))
+    expected = [[real, real + imaginary_offset] for real in (1003, 1123, 1424, 1505, 1423)]
+    assert run(launch, torch.int32, (5, 2), x, x).tolist() == expected
+
+
 @pytest.mark.arch(90)
 def test_barrier_states(target):
     notes = {

@@ -6,7 +6,7 @@ composites have planners too: when there is nothing to differentiate or trace, t
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,7 +32,6 @@ _PRIVATE_SCHEMA = (
     "bool conj_b, ScalarType? out_dtype, str? precision, bool gauss, str? options, int[]? out_order) -> Tensor"
 )
 
-_Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 _library = torch.library.Library("torch_mma", "FRAGMENT")
 
 

@@ -53,11 +53,11 @@ struct WarpRing {
     if constexpr (kAsync) {  // cp.async reads only global memory
       store_cache_global(seat.scratch, parcel);
       ptx::cp_async<sizeof(Parcel), kArch>(&next.inbox[seat.lane], seat.scratch);
-      next.delivered.hold_for_cp_async<kArch>();
+      next.delivered.arrive_after_cp_async<kArch>();
     } else {
       next.inbox[seat.lane] = parcel;
+      next.delivered.arrive<kArch>();
     }
-    next.delivered.arrive<kArch>();
     own.delivered.wait<kArch>(parity);
     parcel = own.inbox[seat.lane];
     seat.mailboxes[seat.previous].collected.arrive<kArch>();

@@ -20,6 +20,7 @@ _DRIVER_FUNCTIONS = (
     "cuTensorMapEncodeTiled",
     "cuGetErrorString",
 )
+_MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
 
 
 class Device:
@@ -41,15 +42,15 @@ class Device:
         return compiler.cubin(kernel, self.gpu.arch)
 
     def load(self, kernel: Kernel, binary: Path) -> int:
-        _call("cuCtxPushCurrent", self.context)
+        module, function = ctypes.c_void_p(), ctypes.c_void_p()
+        _call("cuCtxPushCurrent_v2", ctypes.c_void_p(self.context))
         try:
-            module = _call("cuModuleLoad", bytes(binary))
-            function = _call("cuModuleGetFunction", module, compiler.entry_point(kernel).encode())
-            limit = _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            _call("cuFuncSetAttribute", function, limit, self.gpu.shared_bytes)
+            _call("cuModuleLoad", ctypes.byref(module), bytes(binary))
+            _call("cuModuleGetFunction", ctypes.byref(function), module, compiler.entry_point(kernel).encode())
+            _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, self.gpu.shared_bytes)
         finally:
-            _call("cuCtxPopCurrent")
-        return int(function)
+            _call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
+        return function.value or 0
 
 
 def device_of(device: torch.device) -> Device:
@@ -73,21 +74,21 @@ def query_gpu(index: int) -> Gpu:
 
 @functools.cache
 def _cuda_device(index: int) -> Device:
-    gpu = query_gpu(index)
-    libcuda = ctypes.CDLL("libcuda.so.1")
+    gpu, handle, context = query_gpu(index), ctypes.c_int(), ctypes.c_void_p()
+    _call("cuDeviceGet", ctypes.byref(handle), index)
+    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), handle)
     current_stream = ctypes.CDLL("libtorch_cuda.so").aoti_torch_get_current_cuda_stream
-    context = _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", index))
-    return Device(gpu, int(context), [*(libcuda[name] for name in _DRIVER_FUNCTIONS), current_stream])
+    return Device(gpu, context.value or 0, [*(_driver()[name] for name in _DRIVER_FUNCTIONS), current_stream])
 
 
-def _driver() -> Any:
-    from cuda.bindings import driver  # importing it takes longer than importing this package
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    """cuda-bindings would probe for every function that it knows, which compute-sanitizer reports as errors."""
+    return ctypes.CDLL("libcuda.so.1")
 
-    return driver
 
-
-def _call(name: str, *arguments: object) -> Any:
-    error, *results = getattr(_driver(), name)(*arguments)
-    if error:
-        raise RuntimeError(f"torch_mma: {name} failed with {error.name}")
-    return results[0] if results else None
+def _call(name: str, *arguments: object) -> None:
+    if error := _driver()[name](*arguments):
+        text = ctypes.c_char_p()
+        _driver().cuGetErrorString(error, ctypes.byref(text))
+        raise RuntimeError(f"torch_mma: {name} failed: {(text.value or b'unknown error').decode()}")

@@ -102,7 +102,7 @@ def _build(source: Path) -> bytes:
 
     if shutil.which(cxx := cpp_extension.get_cxx_compiler()) is None:
         raise RuntimeError(f"torch_mma needs a C++ compiler to run on a GPU, and {cxx!r} was not found: install g++.")
-    print(f"torch_mma: building the launcher, once, into {cache.directory()} (about 15 s)", file=sys.stderr)
+    print(f"torch_mma: building the launcher, once, into {cache.directory()}", file=sys.stderr)
     os.environ["PATH"] += os.pathsep + ninja.BIN_DIR
     # A folder of its own: in a shared one, the lock file of a killed build would block every later build.
     with tempfile.TemporaryDirectory() as folder:

@@ -14,37 +14,39 @@ from .work import Track
 
 THREADS = 128
 LOADED_REGISTERS = 48  # a thread's operands in flight
-PREFETCH = (0, False, False)
 PIECE_LENGTH = 64  # of K, in a long sum
-MULTIPLY_ADD_CYCLES = 0.264  # these and the next are of an SM's issue slots, for one warp
-LOAD_CYCLES = 0.984
-WIDEN_CYCLES = 0.126
-ROUND_CYCLES = 0.341
-SHORT_ROUND_WEIGHT = 1.33  # of a step that a last round loads in vain
-ITEM_CYCLES = 0.58
-AXIS_CYCLES = 24.0
-RESULT_CYCLES = 1.26
-SHUFFLE_CYCLES = 0.408
-STORE_CYCLES = 0.153
-LINE_CYCLES = 0.06  # of L1, for each line that a warp's load touches
-WORD_CYCLES = 0.891  # and for each register that it fills
-STORED_SECTOR_CYCLES = 0.858
-STORED_LINE_CYCLES = 1.96
-LONE_WARP_WEIGHT = 6.85  # of a warp's cycles in its own latency
-LONE_LINE_WEIGHT = 0.0497
-LONE_END_WEIGHT = 2.18
-SHUFFLE_LATENCY_CYCLES = 117.0
-LOAD_WEIGHT = 0.283
-CACHED_LOAD_CYCLES = 232.0
-FEED_WEIGHT = 0.631  # of a warp's sectors, the share that L1 lacks
-SHORT_READ_BYTES = 3.99  # memory's overhead for each piece of a row that is read
-UNIT_OVERLAP = 10.0
-CROWDING = 0.798
-SECTOR_FEED_BYTES = 149.0  # more, for each separate piece
-PARTIAL_FEED_BYTES = 14.7  # for each sector that a store covers only in part
-BLOCK_OVERLAP = 1.83
-READ_OVERLAP = 1.8
-WRITE_OVERLAP = 7.39
+
+# Prices (see cost.py): of an SM's issue slots, for one warp,
+MULTIPLY_ADD_CYCLES = 0.297
+LOAD_CYCLES = 1.12
+WIDEN_CYCLES = 0.159
+SHORT_ROUND_WEIGHT = 1.05  # of a step that a last round loads in vain
+ITEM_CYCLES = 7.02
+AXIS_CYCLES = 17.3
+RESULT_CYCLES = 1.44
+SHUFFLE_CYCLES = 0.664
+# of the caches and memory,
+LINE_CYCLES = 0.254  # for each line that a warp's load touches
+WORD_CYCLES = 0.807  # and for each register that it fills
+STORED_LINE_CYCLES = 2.11
+STORED_SECTOR_CYCLES = 0.75
+FEED_WEIGHT = 0.283  # of the bytes that a warp reads, the share that L1 lacks
+SECTOR_FEED_BYTES = 118.0  # more, for each separate piece
+PARTIAL_FEED_BYTES = 20.9  # for each sector that a store covers only in part
+SHORT_READ_BYTES = 3.46  # memory's overhead for each piece of a row that is read
+UNIT_OVERLAP = 9.99
+# of a block's latency,
+LONE_WARP_WEIGHT = 6.32  # of a warp's own cycles
+LONE_LINE_WEIGHT = 0.538
+LOAD_WEIGHT = 0.294
+CACHED_LOAD_CYCLES = 181.0
+SHUFFLE_LATENCY_CYCLES = 85.7
+AXIS_LATENCY_CYCLES = 186.0  # its strides come through the constant cache
+# and of the whole kernel.
+CROWDING = 0.73
+BLOCK_OVERLAP = 2.02
+READ_OVERLAP = 1.81
+WRITE_OVERLAP = 4.22
 
 # A thread's rows and columns of the result, by the number of lanes that share their sums.
 _BLOCKS = {
@@ -55,7 +57,7 @@ _BLOCKS = {
 _DOWN, _ACROSS = -1, -2  # beside the indices of batch axes
 
 
-def options_of(m: int, n: int, lanes: int, layout: MmaInputLayout | None = None) -> MmaOptions:
+def options_of(m: int, n: int, lanes: int, layout: MmaInputLayout) -> MmaOptions:
     tiles = MatMulTileOptions(GemmTile(m, n, lanes), GemmTile(m, n, 1), MacroType.NO_MMA.instruction_tile)
     return MmaOptions(MacroType.NO_MMA, tiles, layout)
 
@@ -157,7 +159,7 @@ def estimates(
     for lanes in [1] + [4] * (8 <= k < 1024) + [32] * (k >= 64):
         for m, n in dict.fromkeys(shaper.fit(*block) for block in _BLOCKS[lanes]):
             loading = k * (parts_a / n + parts_b / m) * problem.a.dtype.itemsize / 4 * WORD_CYCLES
-            ending = lanes * (traffic.parts * (lanes.bit_length() - 1) * SHUFFLE_CYCLES + AXIS_CYCLES / (m * n))
+            ending = lanes * (traffic.parts * (lanes.bit_length() - 1) * SHUFFLE_CYCLES + ITEM_CYCLES / (m * n))
             if max(least + warp_seconds * ending, cost.LAUNCH_SECONDS + warp_seconds * loading) > bound():
                 continue
             if (m, n) not in shapes:
@@ -197,7 +199,7 @@ def seconds(
         fetched, pieces_read = fetched + len(x.planes) * pieces * length, pieces_read + len(x.planes) * pieces
     parts_a, parts_b = shaper.parts
     issue = m * n * step * parts_a * parts_b * MULTIPLY_ADD_CYCLES + loads * LOAD_CYCLES
-    issue = issue + (m * parts_a + n * parts_b) * step * (shaper.problem.a.dtype.itemsize == 2) * WIDEN_CYCLES
+    issue += (m * parts_a + n * parts_b) * step * (shaper.problem.a.dtype.itemsize == 2) * WIDEN_CYCLES
     cache = lines * LINE_CYCLES + words * WORD_CYCLES
 
     vector, rounds_of_shuffles = min(shaper.vectors[2][1], n), lanes.bit_length() - 1
@@ -205,26 +207,33 @@ def seconds(
     pieces, length = _footprint(spreads[2], vector * traffic.out_number_bytes)
     stored = stores * pieces * (STORED_LINE_CYCLES + length / 32 * STORED_SECTOR_CYCLES)
     partly_written = stores * pieces * length / 32 * (vector < n)  # a thread's row takes several stores
-    end = m * n * traffic.parts * (RESULT_CYCLES + rounds_of_shuffles * SHUFFLE_CYCLES) + stores * STORE_CYCLES
-    end = end + ITEM_CYCLES + len(order) * AXIS_CYCLES
-    end_latency = rounds_of_shuffles * SHUFFLE_LATENCY_CYCLES + LONE_END_WEIGHT * end
-
+    end = m * n * traffic.parts * (RESULT_CYCLES + rounds_of_shuffles * SHUFFLE_CYCLES)
+    rank = len(order) + _is_cut(shape, lanes, traffic.depth)
+    end += ITEM_CYCLES + rank * AXIS_CYCLES
     for slices in counts:
         unroll, registers = shaper.unroll_and_registers(shape, lanes, slices)
         steps = ceil_div(traffic.depth, step * lanes * slices)
         rounds, warps = ceil_div(steps, unroll), min(ceil_div(threads * slices, 32), THREADS // 32)
-        summing = (steps + SHORT_ROUND_WEIGHT * max(-steps % unroll - 1, 0)) * issue + rounds * ROUND_CYCLES
+        summing = (steps + SHORT_ROUND_WEIGHT * max(-steps % unroll - 1, 0)) * issue
         busy = warps * cost.blend(summing + end, steps * cache + stored, UNIT_OVERLAP)
-        latency = rounds * (traffic.load_cycles * LOAD_WEIGHT + CACHED_LOAD_CYCLES) + end_latency
-        latency = latency + LONE_WARP_WEIGHT * summing + LONE_LINE_WEIGHT * (steps * cache + stored)
+        latency = rounds * (traffic.load_cycles * LOAD_WEIGHT + CACHED_LOAD_CYCLES)
+        latency += AXIS_LATENCY_CYCLES * max(rank + (slices > 1), 1) + rounds_of_shuffles * SHUFFLE_LATENCY_CYCLES
+        latency += LONE_WARP_WEIGHT * summing + LONE_LINE_WEIGHT * (steps * cache + stored)
         read = traffic.input_bytes * (1 + SHORT_READ_BYTES * pieces_read / (fetched * unroll))
         blocks, resident = ceil_div(threads * slices, THREADS), gpu.resident_blocks(THREADS, registers, 0)
         feed = steps * (FEED_WEIGHT * fetched + SECTOR_FEED_BYTES * pieces_read) + PARTIAL_FEED_BYTES * partly_written
-        feed = warps * feed
-        demand = cost.Demand(blocks, resident, busy, latency, feed, read, traffic.written_bytes(slices))
-        yield cost.kernel_seconds(
-            gpu, demand, (BLOCK_OVERLAP, READ_OVERLAP, WRITE_OVERLAP), CROWDING * (gpu.sms / 2 < blocks)
-        )
+        demand = cost.Demand(blocks, resident, busy, latency, warps * feed, read, traffic.written_bytes(slices))
+        overlaps = BLOCK_OVERLAP, READ_OVERLAP, WRITE_OVERLAP
+        yield cost.kernel_seconds(gpu, demand, overlaps, CROWDING * (gpu.sms / 2 < blocks))
+
+
+def _is_cut(shape: Shape, lanes: int, k: int) -> bool:
+    """Whether a block's warps take a short run of the first axis each, and differ along M or N, so that they read the
+    same operands. The extra axis only pays for itself in a long sum."""
+    if k < 32 * lanes or len(shape.order) < 2:
+        return False
+    first, second = shape.order[:2]
+    return second.name < 0 and first.size * lanes > 64 and (first.name >= 0 or second.size <= 16)
 
 
 def _axes(problem: Problem, shape: Shape, lanes: int) -> tuple[list[Axis], int]:
@@ -233,10 +242,9 @@ def _axes(problem: Problem, shape: Shape, lanes: int) -> tuple[list[Axis], int]:
     tracks = {_DOWN: {Track.ROW: shape.m}, _ACROSS: {Track.COLUMN: shape.n}}
     axes = [batch[x.name] if x.name >= 0 else work.axis(x.size, tracks[x.name]) for x in shape.order]
     axes += batch[-1:] * (problem.slices > 1)
-    run, inner = 32 // lanes, sum(x.name < 0 for x in shape.order[1:])
-    if not inner or axes[0].size <= 2 * run or (shape.order[0].name < 0 and axes[1].size > 16):
+    if not _is_cut(shape, lanes, problem.a.columns):
         return axes, 1
-    # A warp's run of the first axis, then the axes along which the warps of a block read the same operands.
+    run, inner = 32 // lanes, sum(x.name < 0 for x in shape.order[1:])
     size, strides = axes[0].size, (*axes[0].strides[: Track.GUARD], 1)
     runs = Axis(ceil_div(size, run), tuple(run * stride for stride in strides))
     return [Axis(run, strides), *axes[1 : 1 + inner], runs, *axes[1 + inner :]], size
@@ -262,9 +270,6 @@ def launch(problem: Problem, options: MmaOptions, gpu: Gpu, gate: work.Gate) -> 
         kLanes=lanes,
         kStepK=shape.step,
         kUnroll=unroll,
-        kPrefetchSteps=PREFETCH[0],
-        kPrefetchA=PREFETCH[1],
-        kPrefetchB=PREFETCH[2],
         kPieceSteps=PIECE_LENGTH // shape.step if _is_long(k, lanes, problem.slices) else 0,
         kSliced=problem.slices > 1,
         kThreads=THREADS,

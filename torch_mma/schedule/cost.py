@@ -1,23 +1,26 @@
 """The part of the cost model that all kernels share: from a kernel's demands to seconds on one GPU.
 
 Each kernel's module counts what a schedule does and prices it in cycles of the GPU's highest clock. The prices are a
-least-squares fit to the times of thousands of schedules of random problems on an H200.
+joint least-squares fit to the logarithms of some 4,500 schedules' times on an H200, so one may stand in for another,
+and none is a measurement by itself.
 """
 
 from typing import NamedTuple
 
 from .gpu import Gpu
+from .launch import ceil_div
 from .problem import Matrix, Problem
 
-LAUNCH_SECONDS = 9.37e-07
-MEMORY_EFFICIENCY = 0.913  # of the bus's rate
-WRITE_WEIGHT = 0.859  # of a byte written, against one read
-UNALIGNED_WRITE_WEIGHT = 0.26  # more, when rows do not start on vectors
-FEED_CYCLES = 0.00327  # lost by an SM for each byte that the average SM moves to or from L2
-L2_LATENCY_CYCLES = 83.1
-MEMORY_LATENCY_CYCLES = 745.0  # more
-TAIL_WEIGHT = 0.898  # how far a last, partial wave of blocks counts as a whole one
-DISPATCH_CYCLES = 65.3  # for each block that an SM starts with
+LAUNCH_SECONDS = 7.6e-07
+MEMORY_EFFICIENCY = 0.975  # of the bus's rate
+WRITE_WEIGHT = 0.667  # of a byte written, against one read
+UNALIGNED_WRITE_WEIGHT = 0.454  # more, when rows do not start on vectors
+FEED_CYCLES = 0.00348  # lost by an SM for each byte that the average SM moves to or from L2
+L2_LATENCY_CYCLES = 161.0
+MEMORY_LATENCY_CYCLES = 955.0  # more
+SCATTER_CYCLES = 3  # for a store of less than a sector
+TAIL_WEIGHT = 0.775  # how far a last, partial wave of blocks counts as a whole one
+DISPATCH_CYCLES = 117.0  # for each block that an SM starts with
 
 
 class Traffic(NamedTuple):
@@ -33,6 +36,7 @@ class Traffic(NamedTuple):
     out_planes: int
     out_number_bytes: int  # in one plane
     out_vector: int
+    scatter_cycles: float  # more for each result, if its neighbours in a row lie elsewhere
     load_cycles: float  # the latency of a load
 
     @staticmethod
@@ -41,8 +45,9 @@ class Traffic(NamedTuple):
         input_bytes = a.bytes(batch) + b.bytes(batch)
         # Small inputs were probably just written, and are still in L2.
         latency = L2_LATENCY_CYCLES + MEMORY_LATENCY_CYCLES * input_bytes / (input_bytes + gpu.l2_bytes / 20)
+        scatter = SCATTER_CYCLES * len(out.planes) * (out.planes[0].column_stride * out.dtype.itemsize >= 32)
         shape = out.parts, len(out.planes), out.number_bytes, out.vector(True)
-        return Traffic(*problem.shape, input_bytes, out.bytes(batch), *shape, latency)
+        return Traffic(*problem.shape, input_bytes, out.bytes(batch), *shape, scatter, latency)
 
     def written_bytes(self, slices: int) -> float:
         """Slices write to the workspace, which their join accounts for."""
@@ -65,10 +70,10 @@ class Copy(NamedTuple):
         if packed_planes:
             return Copy(k_major, packed_planes, 2, 8, 2, 64 < (matrix.columns if k_major else matrix.rows) < 512)
         plane, size = matrix.planes[0], matrix.number_bytes
-        along, across = (x * matrix.dtype.itemsize for x in plane[2:4][:: -1 if k_major else 1])
-        return Copy(
-            k_major, len(matrix.planes), size, matrix.vector(k_major), min(max(along, size), 128), across % 128 > 0
-        )
+        along, across = (plane.column_stride, plane.row_stride) if k_major else (plane.row_stride, plane.column_stride)
+        stride_bytes = min(max(along * matrix.dtype.itemsize, size), 128)
+        straddles = across * matrix.dtype.itemsize % 128 > 0
+        return Copy(k_major, len(matrix.planes), size, matrix.vector(k_major), stride_bytes, straddles)
 
 
 def memory_seconds(bytes_: float, gpu: Gpu) -> float:
@@ -96,7 +101,7 @@ def kernel_seconds(gpu: Gpu, demand: Demand, overlaps: tuple[float, float, float
     """`overlaps` say how well blocks hide their latency, their reads and their writes. `crowding` is how many
     blocks more than its share the fullest SM gets."""
     blocks, resident, busy, latency, feed, read, written = demand
-    per_sm = -(-blocks // gpu.sms)
+    per_sm = ceil_div(blocks, gpu.sms)
     waves = max(per_sm / resident, 1)
     waves += TAIL_WEIGHT * (-waves % 1)
     cycles = blend((per_sm + crowding) * busy, waves * latency, overlaps[0])

@@ -12,32 +12,34 @@ from .options import GemmTile, MacroType, MatMulTileOptions, MmaOptions, Operand
 from .problem import Matrix, Plane, Problem
 from .recipe import STORE_BUFFERS, SWIZZLE_SPAN, Recipe
 
-MULTIPLY_ADDS_PER_CYCLE = 1910.0  # the peak is 2048, but at that rate the chip lowers its clock
-SHARED_BYTES_PER_CYCLE = 180.0
-STAGE_CYCLES = 198.0  # the least that a stage takes
-STAGE_BYTES_PER_CYCLE = 23600.0  # filling stages takes power from the tensor cores
-FOLD_CYCLES = 92.2
-FOLD_CYCLES_PER_COLUMN = 0.14
-LONE_CONSUMER_CYCLES = 1.47  # a stage, with no second consumer to fill the gaps
-LOAD_WEIGHT = 3.05
-TILE_CYCLES = 162.0
-STORE_BYTES_PER_CYCLE = 104.0
-COPY_OUT_CYCLES = 114.0  # for a warp's 16 rows by 32 columns
-COPY_OUT_CYCLES_PER_NUMBER = 0.146
-SCALE_CYCLES_PER_COLUMN = 12.6
-PAST_EDGE_CYCLES = 9.07  # for a line that TMA fills with zeros
-START_SECONDS = 6.98e-07
-CLUSTER_SECONDS = 3.16e-07
-CLUSTER_STAGE_CYCLES = 2.54
-MULTICAST_SAVING = 0.134  # of a shared operand's load on L2
+BAND_ROWS = 2048  # of the result, in one band of the tile order
+
+# Prices (see cost.py): of the main loop,
+MULTIPLY_ADDS_PER_CYCLE = 1890.0
+SHARED_BYTES_PER_CYCLE = 177.0
+STAGE_CYCLES = 187.0  # the least that a stage takes
+FOLD_CYCLES = 98.7
+FOLD_CYCLES_PER_COLUMN = 0.159
 UNIT_OVERLAP = 10.0
-FEED_WEIGHT = 1.97
-STRADDLE_WEIGHT = 0.819
-SHORT_READ_BYTES = 22.7  # memory's overhead for each piece of a row that is read
-BLOCK_OVERLAP = 7.92
-READ_OVERLAP = 2.71
-WRITE_OVERLAP = 1.0
-BAND_ROWS = 2048
+# of loads,
+LOAD_WEIGHT = 2.5  # of a load's latency, which the stages share
+FEED_WEIGHT = 1.55
+STRADDLE_WEIGHT = 1.45  # more, for lines that cross cache lines
+MULTICAST_SAVING = 0.154  # of a shared operand's load on L2
+PAST_EDGE_CYCLES = 1.33  # for a line that TMA fills with zeros
+SHORT_READ_BYTES = 26.7  # memory's overhead for each piece of a row that is read
+# of the epilogue,
+TILE_CYCLES = 231.0
+STORE_BYTES_PER_CYCLE = 32.2
+SCALE_CYCLES_PER_COLUMN = 10.9
+COPY_OUT_CYCLES = 199.0  # for a warp's 16 rows by 32 columns, without TMA
+COPY_OUT_CYCLES_PER_NUMBER = 0.115
+# and of the whole kernel.
+START_SECONDS = 7.7e-07
+CLUSTER_SECONDS = 1.81e-07
+BLOCK_OVERLAP = 7.47
+READ_OVERLAP = 2.96
+WRITE_OVERLAP = 1.09
 
 
 class Profile(NamedTuple):
@@ -63,18 +65,24 @@ def tilings(recipe: Recipe) -> Iterator[MmaOptions]:
                 yield MmaOptions(macro, tiles)
 
 
+def has_enough_stages(options: MmaOptions, recipe: Recipe) -> bool:
+    """To hide the latency of loads. Deep stages are only worth having so few of if they save folds or waits."""
+    is_needlessly_deep = options.tiles.cta_tile.k > SWIZZLE_SPAN and not (recipe.split or recipe.gauss)
+    return (options.stages or 0) >= 3 + is_needlessly_deep
+
+
 def profile(options: MmaOptions, recipe: Recipe, widths: tuple[int, int], gpu: Gpu) -> Profile:
     cta, warp, macro = options.tiles
     consumers, stages = resources.workers(options), 3 if recipe.gauss else 1
     loaded = 2 * cta.k * (cta.m * recipe.planes_a + cta.n * recipe.planes_b)
     instructions = cta.m // macro.m * (cta.n // macro.n) * cta.k // (macro.k * recipe.depth_factor) * recipe.products
-    tensor = instructions * macro.m * macro.n * macro.k / MULTIPLY_ADDS_PER_CYCLE + loaded / STAGE_BYTES_PER_CYCLE
+    tensor = instructions * macro.m * macro.n * macro.k / MULTIPLY_ADDS_PER_CYCLE
     shared = (instructions * (macro.m + macro.n) * macro.k * 2 + loaded) / SHARED_BYTES_PER_CYCLE
     cycles = cost.blend(tensor, shared, UNIT_OVERLAP)
-    one_consumer = cycles / consumers + LONE_CONSUMER_CYCLES * stages
+    one_consumer = cycles / consumers
     if recipe.split:
         folds = max(recipe.planes_a, recipe.planes_b) * (warp.m // macro.m) * (warp.n // macro.n)
-        one_consumer = one_consumer + folds * (FOLD_CYCLES + FOLD_CYCLES_PER_COLUMN * macro.n)
+        one_consumer += folds * (FOLD_CYCLES + FOLD_CYCLES_PER_COLUMN * macro.n)
     cycles = cost.blend(cycles, one_consumer, UNIT_OVERLAP) if consumers > 1 else one_consumer
     return Profile(options, recipe, cost.blend(cycles, STAGE_CYCLES * stages, UNIT_OVERLAP))
 
@@ -105,21 +113,22 @@ def seconds(
     ):
         used = size / count
         span = used if copy.k_major else min(size, round_up(tile, SWIZZLE_SPAN))  # whole boxes are loaded
-        feed = feed + copy.planes * span * (1 + STRADDLE_WEIGHT * copy.straddles) * (
-            1 - MULTICAST_SAVING * (sharers - 1)
-        )
-        pieces += copy.planes * size * (steps * slices > 1 and 1 / tile_k if copy.k_major else (count > 1) / tile)
+        saving = MULTICAST_SAVING * (sharers - 1)
+        feed += copy.planes * span * (1 + STRADDLE_WEIGHT * copy.straddles) * (1 - saving)
+        cuts, piece = (steps * slices, tile_k) if copy.k_major else (count, tile)
+        pieces += copy.planes * size * (cuts > 1) / piece
         past_edge += copy.planes * (tile - used) * (count > 1 or not copy.k_major)
     read = traffic.input_bytes + SHORT_READ_BYTES * pieces * batches * depth
-    step = step + CLUSTER_STAGE_CYCLES * is_cluster + PAST_EDGE_CYCLES * past_edge * tile_k / 640
+    step += PAST_EDGE_CYCLES * past_edge * tile_k / SWIZZLE_SPAN
 
     out_bytes = traffic.out_number_bytes if slices == 1 else 4 * traffic.parts
     planes, results = traffic.out_planes if slices == 1 else 1, min(m, tile_m) * min(n, tile_n)
     end = TILE_CYCLES + tile_m * tile_n * planes * out_bytes / STORE_BYTES_PER_CYCLE
-    end = end + SCALE_CYCLES_PER_COLUMN * recipe.scaled * warp.m * warp.n / 64
+    end += SCALE_CYCLES_PER_COLUMN * recipe.scaled * warp.m * warp.n / 64
     if macro.n * out_bytes % 128 or (slices == 1 and traffic.out_vector * out_bytes < VECTOR_BYTES):
         passes = warp.m / 64 * min(n, warp.n) * max(out_bytes, 4) / 128
-        end = end + planes * (passes * COPY_OUT_CYCLES + results * COPY_OUT_CYCLES_PER_NUMBER)
+        end += planes * (passes * COPY_OUT_CYCLES + results * COPY_OUT_CYCLES_PER_NUMBER)
+        end += results * traffic.scatter_cycles * (slices == 1)
 
     latency = steps * traffic.load_cycles * LOAD_WEIGHT * (3 if recipe.gauss else 1) / (options.stages or 2)
     feed = FEED_WEIGHT * feed * 2 * depth / slices + results * planes * out_bytes

@@ -141,8 +141,8 @@ def divisor(value: int) -> tuple[int, int]:
 
 
 def axes_rank(axes: Sequence[Axis]) -> int:
-    """The rank to compile for: a power of two, so that few kernels serve the usual ranks."""
-    return len(axes) if len(axes) > 16 else next_power_of_two(len(axes))
+    """The rank to compile for. Rare ranks are rounded up, so that they share kernels."""
+    return max(len(axes), 1) if len(axes) <= 4 else round_up(len(axes), 4)
 
 
 def axes_words(axes: Sequence[Axis], tensors: int, rank: int = 0) -> tuple[int, ...]:

@@ -30,17 +30,17 @@ LONG_STRIP_THREADS, LONG_STRIP_DEPTH = 1024, 2048
 STRIP_BYTES = 64  # that a block reads side by side, when it must own whole rows that do not lie along memory
 MOST_ROWS_FOR_NARROW_COPIES = 512
 GROUP = 8  # of K, that a thread packs at once
-START_SECONDS = 1.33e-06
-RANGE_CHECK_SECONDS = 2.18e-06  # clearing the record, judging it, and the launch that then has nothing to do
-TRAFFIC_WEIGHT = 0.653
-REREAD_WEIGHT = 1.77  # of a scaled operand
-STRIP_WEIGHT = 0.465  # more, if it is read in strips
-LOAD_CYCLES = 0.166  # of an SM, for each load of a thread
-GROUP_CYCLES = 0.114
-ROW_CYCLES = 1.33
-SCALED_ROW_CYCLES = 55.3  # more
-ROUND_SECONDS = 1.06e-06
-OVERLAP = 1.0
+
+# Prices (see cost.py).
+START_SECONDS = 1.37e-06
+RANGE_CHECK_SECONDS = 1.3e-06  # clearing the record, judging it, and the launch that then has nothing to do
+TRAFFIC_WEIGHT = 0.593
+REREAD_WEIGHT = 2.57  # of a scaled operand
+STRIP_WEIGHT = 0.362  # more, if it is read in strips
+LOAD_CYCLES = 0.201  # of an SM, for each load of a thread
+ROW_CYCLES = 1.9
+SCALED_ROW_CYCLES = 51.5  # more
+ROUND_SECONDS = 1.19e-06
 
 _RECORD_HEADER_WORDS = 2
 _TRACKS = 6  # two source planes, the target, the scales, the record, the first group
@@ -102,16 +102,16 @@ def seconds(moves: list[Move], batch: tuple[int, ...], recipe: Recipe, gpu: Gpu)
         stride = source.planes[0].column_stride
         in_strips = any(0 < x < stride for x in (source.planes[0].row_stride, *source.planes[0].batch_strides))
         reads = 1 + recipe.scaled * (REREAD_WEIGHT + STRIP_WEIGHT * in_strips)
-        traffic = traffic + packed_bytes(matrix, batch, k_major, recipe) + matrix.bytes(batch) * reads
+        traffic += packed_bytes(matrix, batch, k_major, recipe) + matrix.bytes(batch) * reads
 
         rows, groups = source.rows * source.batches(batch), _groups(source, recipe)
         loads = len(source.planes) * GROUP / source.vector(not in_strips) * (1 + recipe.scaled)
-        per_row = groups * (loads * LOAD_CYCLES + source.parts * GROUP_CYCLES) + ROW_CYCLES
-        cycles = cycles + rows * (per_row + recipe.scaled * SCALED_ROW_CYCLES) / gpu.sms
+        per_row = groups * loads * LOAD_CYCLES + ROW_CYCLES
+        cycles += rows * (per_row + recipe.scaled * SCALED_ROW_CYCLES) / gpu.sms
         if recipe.scaled:
             rounds = max(rounds, 2 * groups / _lanes(groups, THREADS // 4 if in_strips else THREADS))
-    moving = cost.blend(cost.memory_seconds(TRAFFIC_WEIGHT * traffic, gpu), cycles / gpu.clock_hz, OVERLAP)
-    return START_SECONDS + recipe.scaled * RANGE_CHECK_SECONDS + cost.blend(moving, rounds * ROUND_SECONDS, OVERLAP)
+    moving = cost.memory_seconds(TRAFFIC_WEIGHT * traffic, gpu) + cycles / gpu.clock_hz
+    return START_SECONDS + recipe.scaled * RANGE_CHECK_SECONDS + moving + rounds * ROUND_SECONDS
 
 
 def _lanes(groups: int, most: int) -> int:

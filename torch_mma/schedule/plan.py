@@ -41,7 +41,7 @@ class Plan:
 
     @property
     def backend(self) -> str:
-        """ "cuda" when this package's kernels run, "torch" when torch's do."""
+        """Whose kernels run: "cuda" for this package's, or "torch"."""
         return "torch" if self._output is None else "cuda"
 
     def __repr__(self) -> str:

@@ -32,10 +32,8 @@ def plan_product(call: ProductCall, gpu: Gpu) -> Plan:
 
     problem = problem_of(call, output)
     if call.options is not None and problem.a.columns > 0:
-        (options, recipe), reason = (
-            _forced(problem, call.options, call.precision, call.gauss, gpu),
-            "the caller's options",
-        )
+        options, recipe = _forced(problem, call.options, call.precision, call.gauss, gpu)
+        reason = "the caller's options"
     else:
         best = search(problem, call.precision, call.gauss, gpu)[0]
         options, recipe, reason = best.options, best.recipe, f"the least estimated time, {best.seconds * 1e6:,.1f} µs"
@@ -109,9 +107,7 @@ def _launches(
             return cores.launch(problem, options, gpu, gate)
         return (hopper if options.macro.is_hopper else warp_mma).launch(problem, options, recipe, gpu, gate)
 
-    packed, launches, flag = pack.Packing(problem, [], None)
-    if recipe.route is not Route.CORES:
-        packed, launches, flag = pack.pack(problem, options, recipe, workspace)
+    packed, launches, flag = pack.pack(problem, options, recipe, workspace)
     launches.append(product(packed, options, recipe, Gate.on(flag, raised=False) if flag else Gate()))
     if flag:
         launches.append(product(problem, *_for_wide_range(problem, precision, gpu), Gate.on(flag, raised=True)))
@@ -132,7 +128,7 @@ def _wide_range_schedule(
     parts: tuple[int, int], widths: tuple[int, int], layout: MmaInputLayout, precision: str, gpu: Gpu
 ) -> tuple[MmaOptions, Recipe]:
     if gpu.arch < 80:
-        return cores.options_of(4, 4, 1), Recipe(Route.CORES, torch.float32, *parts)
+        return cores.options_of(4, 4, 1, layout), Recipe(Route.CORES, torch.float32, *parts)
     recipe = Recipe(Route.DIRECT, torch.float32, *parts, split=precision == "highest")
     return rules.fit(MmaBuilder(MacroType.AMPERE_16_8_8).layout(layout).build(), recipe, widths, gpu), recipe
 

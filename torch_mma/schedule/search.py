@@ -15,9 +15,7 @@ from .problem import Problem
 from .recipe import Recipe, Route, recipe_for
 
 MAX_TENSOR_CORE_SIZE = 2**29  # their kernels count rows, columns and tiles in 32 bits
-
-
-_MOST_CLUSTER_GAIN = 1.12
+_MOST_CLUSTER_GAIN = 1.12  # a schedule slower than the best by more than this is not tried in a cluster too
 
 
 class Candidate(NamedTuple):
@@ -74,6 +72,8 @@ class Family:
             if tile_m >= 2 * max(m, instruction.m) or tile_n >= 2 * max(n, 16):
                 continue
             rows, columns, steps = ceil_div(m, tile_m), ceil_div(n, tile_n), ceil_div(depth, tile_k)
+            if not self.is_hopper and tile_m * tile_n * tile_k >= 2**20 and steps < 4:  # too few to fill its stages
+                continue
             step_seconds = profile.step_cycles / gpu.clock_hz
             if floor + batches * rows * columns * steps * step_seconds / gpu.sms > bound():
                 continue
@@ -81,7 +81,8 @@ class Family:
                 steps_per_sm = ceil_div(batches * rows * columns * count, gpu.sms) * ceil_div(steps, count)
                 if floor + max(steps_per_sm * step_seconds, memory) + (count > 1) * slices.JOIN_SECONDS > bound():
                     continue
-                for cluster in hopper.clusters(profile.options, rows, columns) if self.is_hopper else [(1, 1)]:
+                may_cluster = self.is_hopper and count == 1
+                for cluster in hopper.clusters(profile.options, rows, columns) if may_cluster else [(1, 1)]:
                     seconds = self.seconds(profile, cluster, count)
                     yield Candidate(seconds, profile.options, profile.recipe, cluster, count)
                     if seconds > _MOST_CLUSTER_GAIN * bound():
@@ -120,14 +121,10 @@ def search(problem: Problem, precision: str, gauss: bool, gpu: Gpu, exhaustive: 
 
     def try_cuda_cores() -> None:
         recipe = Recipe(Route.CORES, problem.a.dtype, problem.a.parts, problem.b.parts)
+        layout = pack.layout_for(problem, recipe)
         for seconds, tile, count in cores.estimates(problem, traffic, gpu, bound):
             if seconds < bound():
-                offer(
-                    Candidate(
-                        seconds, cores.options_of(*tile, pack.layout_for(problem, recipe)), recipe, (1, 1), count
-                    ),
-                    0,
-                )
+                offer(Candidate(seconds, cores.options_of(*tile, layout), recipe, (1, 1), count), 0)
 
     # The likely winner goes first, to rule out more of the rest.
     is_slight = min(traffic[1:4]) < 8 or math.prod(traffic[:4]) < 2**20
@@ -163,6 +160,6 @@ def _profiles(
     for options in hopper.tilings(recipe) if macro.is_hopper else warp_mma.tilings(macro, recipe):
         with contextlib.suppress(ValueError):
             options = rules.fit(replace(options, operand_layout=layout), recipe, widths, gpu)
-            if not macro.is_hopper or options.stages != 2:
+            if not macro.is_hopper or hopper.has_enough_stages(options, recipe):
                 profiles.append((hopper if macro.is_hopper else warp_mma).profile(options, recipe, widths, gpu))
     return sorted(profiles, key=lambda profile: -profile.options.tiles.cta_tile.m * profile.options.tiles.cta_tile.n)

@@ -11,10 +11,12 @@ from .problem import Matrix, Plane, Problem
 from .work import Track
 
 THREADS = 256
-JOIN_SECONDS = 1.09e-06
-ROUND_SECONDS = 1.89e-07  # for four slices in one lane
-PASSES = 1.31  # over the buffer at memory speed, while it fits in L2
-SPILLED_PASSES = 0.0954  # more, once it does not
+
+# Prices (see cost.py).
+JOIN_SECONDS = 9.76e-07
+ROUND_SECONDS = 2.1e-07  # for four slices in one lane
+SHUFFLE_SECONDS = 1.21e-07
+PASSES = 1.09  # over the buffer, at memory speed
 
 
 def workspace_bytes(traffic: cost.Traffic, slices: int) -> int:
@@ -22,10 +24,9 @@ def workspace_bytes(traffic: cost.Traffic, slices: int) -> int:
 
 
 def seconds(traffic: cost.Traffic, slices: int, gpu: Gpu) -> float:
-    bytes_ = workspace_bytes(traffic, slices)
-    passes = PASSES + SPILLED_PASSES * bytes_ / (bytes_ + gpu.l2_bytes / 2)
-    rounds = slices / (4 * _lanes(slices))
-    return JOIN_SECONDS + rounds * ROUND_SECONDS + cost.memory_seconds(passes * bytes_ + traffic.output_bytes, gpu)
+    lanes = _lanes(slices)
+    latency = JOIN_SECONDS + slices / (4 * lanes) * ROUND_SECONDS + math.log2(lanes) * SHUFFLE_SECONDS
+    return latency + cost.memory_seconds(PASSES * workspace_bytes(traffic, slices) + traffic.output_bytes, gpu)
 
 
 def _lanes(slices: int) -> int:

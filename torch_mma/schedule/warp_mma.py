@@ -14,38 +14,40 @@ from .options import GemmTile, LoadStoreOpType, MacroType, MatMulTileOptions, Mm
 from .problem import Matrix, Problem
 from .recipe import Recipe, Route
 
-TF32_WEIGHT = 2.47  # of a multiply-add, against one in float16
-SHARED_BYTES_PER_CYCLE = 244.0
-MMA_CYCLES = 1.59  # these and the next are of an SM's issue slots, for one warp
-SPLIT_CYCLES = 0.431  # for 32 numbers read and split into TF32
-FOLD_CYCLES = 0.302
-COPY_CYCLES = 0.119
-RAGGED_COPY_CYCLES = 2.0  # more
-STEP_CYCLES = 2.65
-TILE_CYCLES = 25.0
-STORE_CYCLES = 1.55
-RESULT_CYCLES = 1.65
+BAND_ROWS = 1024  # of the result, in one band of the tile order
+LATE_START_MULTIPLY_ADDS = 2**22  # a block's work, from which crowding costs more than waiting for the kernel ahead
+
+# Prices (see cost.py): of the tensor cores and of an SM's issue slots, for one warp,
+TF32_WEIGHT = 2.48  # of a multiply-add, against one in float16
+MMA_CYCLES = 1.71
+SPLIT_CYCLES = 0.707  # for 32 numbers read and split into TF32
+FOLD_CYCLES = 0.0644
+RAGGED_COPY_CYCLES = 3.6  # for a copy that must check its bounds
+TILE_CYCLES = 46.5
+RESULT_CYCLES = 2.62
 SCALE_CYCLES = 8.41
-LINE_CYCLES = 1.22  # for each cache line that a copy touches
-STRADDLE_WEIGHT = 0.889
-NARROW_COPY_CYCLES = 2.18  # of L1, which copies of under 16 bytes go through
-STORED_LINE_CYCLES = 0.413
-LONE_WARP_WEIGHT = 2.39  # of a warp's cycles in its own latency
-LONE_TENSOR_WEIGHT = 0.524
-STEP_LATENCY_CYCLES = 121.0
-GROUP_LATENCY_CYCLES = 3.17
-TILE_LATENCY_CYCLES = 1090.0
-LOAD_WEIGHT = 2.32
-FIRST_LOAD_WEIGHT = 0.114
-SHORT_READ_BYTES = 12.6  # memory's overhead for each piece of a row that is read
-UNIT_OVERLAP = 3.88
-CROWDING = 0.168
-BLOCK_OVERLAP = 1.79
-READ_OVERLAP = 4.16
-WRITE_OVERLAP = 1.24
-LATE_START_SECONDS = 2.23e-06
-LATE_START_MULTIPLY_ADDS = 2**22
-BAND_ROWS = 1024
+STORE_CYCLES = 2.32
+# of L1 and memory,
+SHARED_BYTES_PER_CYCLE = 708.0  # far above the real rate, because MMA_CYCLES pays for most reads of fragments
+LINE_CYCLES = 2.07  # for each cache line that a copy touches
+STRADDLE_WEIGHT = 0.214
+NARROW_COPY_CYCLES = 3.51  # for a copy of under 16 bytes a thread
+GATHER_CYCLES = 1  # more, for a number that is alone in its sector
+SHORT_READ_BYTES = 23.7  # memory's overhead for each piece of a row that is read
+UNIT_OVERLAP = 3.48
+# of a block's latency,
+STEP_LATENCY_CYCLES = 148.0
+TILE_LATENCY_CYCLES = 1260.0
+LONE_WARP_WEIGHT = 1.6  # of a warp's own cycles
+LONE_TENSOR_WEIGHT = 0.648
+LOAD_WEIGHT = 1.59  # of a load's latency, which the stages share
+FIRST_LOAD_WEIGHT = 0.809
+# and of the whole kernel.
+LATE_START_SECONDS = 1.34e-06
+CROWDING = 0.17
+BLOCK_OVERLAP = 2.46
+READ_OVERLAP = 4.92
+WRITE_OVERLAP = 2.0
 
 # float16 multiply-adds an SM does in a cycle by mma.sync, with float32 accumulation.
 _HALF_RATES = {70: 512, 75: 512, 80: 1024, 86: 256, 89: 256, 90: 1350, 100: 1024, 120: 256}
@@ -67,8 +69,6 @@ _HALF_TILES = (
     (64, 8, 64, 16, 8),
 )
 _TF32_TILES = (
-    (128, 128, 16, 64, 32),
-    (128, 64, 16, 32, 32),
     (64, 64, 16, 32, 32),
     (64, 64, 32, 32, 32),
     (64, 32, 16, 32, 16),
@@ -92,9 +92,12 @@ def tilings(macro: MacroType, recipe: Recipe) -> Iterator[MmaOptions]:
         options = MmaOptions(
             chosen, MatMulTileOptions(GemmTile(m, n, k), GemmTile(warp_m, warp_n, k), chosen.instruction_tile)
         )
-        if warp_n % chosen.instruction_tile.n == 0 and _registers(options, recipe) <= 256:
-            # For the largest TF32 tiles, a third block on the SM is worth more than a third stage.
-            yield replace(options, stages=2) if chosen._is_tf32 and k == 32 and _is_rolled(options, recipe) else options
+        if chosen._is_tf32 and (m, n, k) == (64, 64, 32):
+            # Only complex numbers gain from its depth, and for them a third block on the SM beats a third stage.
+            if _is_rolled(options, recipe):
+                yield replace(options, stages=2)
+        elif warp_n % chosen.instruction_tile.n == 0 and _registers(options, recipe) <= 256:
+            yield options
 
 
 def _is_rolled(options: MmaOptions, recipe: Recipe) -> bool:
@@ -110,11 +113,11 @@ def _registers(options: MmaOptions, recipe: Recipe) -> int:
     fragments = 2 * macro.a_registers * recipe.planes_a + repeats * macro.b_registers * recipe.planes_b
     registers = resources.accumulator_registers(options, recipe) + 48
     registers += fragments * recipe.element.itemsize // 4 * (2 if recipe.split else 1)
-    if not macro.is_ampere:
-        registers += (cta.m * recipe.planes_a + cta.n * recipe.planes_b) * cta.k // (
-            2 * resources.threads(options)
-        ) - 16
-    registers += 24 if macro.is_volta else -16 if macro._is_tf32 and _is_rolled(options, recipe) else 0
+    if not macro.is_ampere:  # copies go through registers, and need fewer addresses
+        staged = (cta.m * recipe.planes_a + cta.n * recipe.planes_b) * cta.k // (2 * resources.threads(options))
+        registers += staged + (8 if macro.is_volta else -16)
+    elif macro._is_tf32 and _is_rolled(options, recipe):
+        registers -= 16
     return round_up(registers, 8)
 
 
@@ -150,16 +153,16 @@ def profile(options: MmaOptions, recipe: Recipe, widths: tuple[int, int], gpu: G
     tensor = multiply_adds / best_rate(recipe, gpu)
     fragments = warps * cta.k * (warp.m * recipe.planes_a + warp.n * recipe.planes_b)
     shared = (fragments + cta.k * (cta.m * recipe.planes_a + cta.n * recipe.planes_b)) * size / SHARED_BYTES_PER_CYCLE
-    issue = multiply_adds / (128 * instruction.k) * MMA_CYCLES + warps * STEP_CYCLES
-    issue = issue + is_direct * fragments / 32 * SPLIT_CYCLES
+    issue = multiply_adds / (128 * instruction.k) * MMA_CYCLES
+    issue += is_direct * fragments / 32 * SPLIT_CYCLES
     folds = cta.m * cta.n * recipe.accumulators * cta.k / (instruction.k * recipe.depth_factor) / 32
-    issue = issue + recipe.split * folds * FOLD_CYCLES
+    issue += recipe.split * folds * FOLD_CYCLES
     return Profile(options, recipe, tensor, _occupancy(options, recipe, widths, gpu)[1], warps, shared, issue)
 
 
 def seconds(profile: Profile, traffic: cost.Traffic, gpu: Gpu, copies: list[cost.Copy], slices: int) -> float:
     options, recipe, tensor, resident, warps, shared, issue = profile
-    (tile_m, tile_n, tile_k), _, instruction = options.tiles
+    tile_m, tile_n, tile_k = options.tiles.cta_tile
     batches, m, n, depth = traffic[:4]
     rows, columns, steps = ceil_div(m, tile_m), ceil_div(n, tile_n), ceil_div(depth, tile_k * slices)
     height, width, deep = m / rows, n / columns, min(depth, tile_k)  # of the average tile
@@ -172,9 +175,10 @@ def seconds(profile: Profile, traffic: cost.Traffic, gpu: Gpu, copies: list[cost
         lines, length = (used, deep) if k_major else (deep, used)
         ragged = min(1, (used < tile) / count + (depth % tile_k > 0) / steps)
         instructions = planes * tile * tile_k / (32 * vector)
-        issue = issue + instructions * (COPY_CYCLES + RAGGED_COPY_CYCLES * ragged)
-        shared = shared + instructions * NARROW_COPY_CYCLES * (vector * number_bytes < 16)
-        shared = shared + planes * lines * (length * stride / 128 + 0.5 + straddles * STRADDLE_WEIGHT) * LINE_CYCLES
+        issue += instructions * ragged * RAGGED_COPY_CYCLES
+        shared += instructions * NARROW_COPY_CYCLES * (vector * number_bytes < 16)
+        shared += planes * lines * (length * stride / 128 + 0.5 + straddles * STRADDLE_WEIGHT) * LINE_CYCLES
+        shared += planes * lines * length * GATHER_CYCLES * (stride >= 32)
         feed += planes * lines * length * min(stride, 32)
         pieces += planes * lines * (count > 1 if not k_major else steps * slices > 1)
     step = cost.blend(cost.blend(tensor, shared, UNIT_OVERLAP), issue, UNIT_OVERLAP)
@@ -185,15 +189,13 @@ def seconds(profile: Profile, traffic: cost.Traffic, gpu: Gpu, copies: list[cost
         out_bytes, planes, vector = 4 * traffic.parts, 1, 2
     results = min(round_up(m, 16), tile_m) * tile_n / 32
     end = results * (planes / vector * STORE_CYCLES + traffic.parts * RESULT_CYCLES + recipe.scaled * SCALE_CYCLES)
-    end = end + warps * TILE_CYCLES
-    stored_lines = planes * height * (width * out_bytes / 128 + 1)
-
-    lone_step = STEP_LATENCY_CYCLES + GROUP_LATENCY_CYCLES * tile_k / instruction.k + LONE_WARP_WEIGHT * issue / warps
-    lone_step = lone_step + LONE_TENSOR_WEIGHT * tensor * 4 / warps
+    end += warps * TILE_CYCLES + height * width * traffic.scatter_cycles * (slices == 1)
+    lone_step = STEP_LATENCY_CYCLES + LONE_WARP_WEIGHT * issue / warps
+    lone_step += LONE_TENSOR_WEIGHT * tensor * 4 / warps
     lone_step = cost.blend(lone_step, traffic.load_cycles * LOAD_WEIGHT / ((options.stages or 2) - 1), UNIT_OVERLAP)
     latency = steps * lone_step + TILE_LATENCY_CYCLES + traffic.load_cycles * FIRST_LOAD_WEIGHT
-    latency = latency + LONE_WARP_WEIGHT * end / warps
-    busy = steps * step + end + stored_lines * STORED_LINE_CYCLES
+    latency += LONE_WARP_WEIGHT * end / warps
+    busy = steps * step + end
     read = traffic.input_bytes * (1 + SHORT_READ_BYTES * pieces / feed)
     feed = steps * feed + height * width * planes * out_bytes
     blocks = batches * rows * columns * slices
@@ -266,14 +268,9 @@ def launch(problem: Problem, options: MmaOptions, recipe: Recipe, gpu: Gpu, gate
         *work.epilogue_words(problem),
     )
     family = "Direct" if macro._is_tf32 else "Ampere" if macro.is_ampere else "Turing" if macro.is_turing else "Volta"
-    kernel = Kernel(
-        "gemm/warp_gemm.cuh",
-        f"{family}Gemm",
-        config,
-        resources.threads(options),
-        min(resident, 2) if gate.mode else resident,
-    )
-    if gate.mode:
+    kernel = Kernel("gemm/warp_gemm.cuh", f"{family}Gemm", config, resources.threads(options), resident)
+    if gate.mode:  # its blocks loop over tiles, which takes more registers
+        kernel = kernel._replace(resident_blocks=min(resident, 2))
         return Launch(kernel, min(tiles, gpu.sms * resident), arguments, shared)
     is_late = _starts_late(options, recipe, gpu, tiles, resident, ceil_div(k, cta.k * problem.slices))
     return Launch(kernel, tiles, arguments, shared, may_start_early=not is_late)

@@ -4,7 +4,7 @@ import enum
 import struct
 from typing import NamedTuple
 
-from .launch import CUDA_TYPES, Argument, Axis, Config, Pointer, axes_rank, axes_words, divisor
+from .launch import CUDA_TYPES, Argument, Axis, Config, Pointer, axes_rank, axes_words, ceil_div, divisor
 from .problem import Matrix, Plane, Problem
 
 
@@ -62,7 +62,7 @@ def product_config(problem: Problem, axes: list[Axis], gate: Gate, **members: in
 
 def tile_order_words(rows: int, columns: int, band_rows: int) -> tuple[int, ...]:
     """For `rows` by `columns` tiles, in bands of about `band_rows`."""
-    band = -(-rows // -(-rows // band_rows))
+    band = ceil_div(rows, ceil_div(rows, band_rows))
     last_band = rows % band or band
     return (
         *divisor(rows * columns),

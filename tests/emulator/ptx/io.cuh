@@ -49,8 +49,6 @@ void store_remote(T* target, u32 rank, const T& value) {
   *static_cast<T*>(emulator::twin(target, emulator::kWordBytes<T>, rank)) = value;
 }
 
-inline void prefetch(const void*) {}
-
 inline u32 atomic_or(u32* target, u32 value) {
   const u32 old = load(target);
   *target = old | value;

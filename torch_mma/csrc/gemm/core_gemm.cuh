@@ -89,12 +89,6 @@ struct CoreGemm {
 #pragma unroll 1
     for (; step + (Config::kUnroll - 1) * kLanes < end; step += Config::kUnroll * kLanes) {
       add_round<false>(block, a, b, step, Config::kUnroll);
-#pragma unroll
-      for (int s = 0; s < Config::kUnroll; s++) {
-        const i64 k = (step + (s + Config::kPrefetchSteps) * kLanes) * kDepth;
-        if (Config::kPrefetchA) a.template prefetch<kM>(k);
-        if (Config::kPrefetchB) b.template prefetch<kN>(k);
-      }
     }
     if (Config::kUnroll > 1 && step < end) add_round<true>(block, a, b, step, (int(end - step) + kLanes - 1) / kLanes);
   }

@@ -54,15 +54,6 @@ struct Strided {
       }
     }
   }
-
-  // Asks L2 for kRows numbers at `k`, which may lie past the end.
-  template <int kRows>
-  TORCH_MMA_DEVICE void prefetch(i64 k) const {
-#pragma unroll
-    for (int i = 0; i < kTensors * kRows; i += Source::kVectorRows) {
-      ptx::prefetch(tensor[i / kRows].data + k * k_stride(i / kRows) + i % kRows * row_stride(i / kRows));
-    }
-  }
 };
 
 }  // namespace torch_mma

@@ -73,9 +73,6 @@ TORCH_MMA_DEVICE void store_remote(T* target, u32 rank, const T& value) {
   *reinterpret_cast<detail::Word<T>*>(remote) = bit_cast<detail::Word<T>>(value);
 }
 
-// A hint: the address need not be valid.
-TORCH_MMA_DEVICE void prefetch(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
-
 // Global or shared memory. Each returns the old value.
 TORCH_MMA_DEVICE u32 atomic_or(u32* target, u32 value) { return atomicOr(target, value); }
 TORCH_MMA_DEVICE u32 atomic_add(u32* target, u32 value) { return atomicAdd(target, value); }
