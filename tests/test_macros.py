@@ -6,7 +6,7 @@ import pytest
 import torch
 from products import KINDS, LAYOUTS, among_nans, check, forced, operands
 
-from torch_mma import MacroType
+from torch_mma import MacroType, explain
 
 ARCHS = {
     MacroType.VOLTA_16_16_4: 70,
@@ -107,6 +107,22 @@ def test_gauss(target, options, kind):
     for m, n, k in sizes(target):
         a, b = operands(kind, m, n, k, target.device, "NT")
         check(a if isinstance(a, tuple) else a.conj(), b, options=forced(options), gauss=True)
+
+
+@pytest.mark.parametrize("macro", [MacroType.HOPPER_64_128_16, MacroType.AMPERE_16_16_16])
+def test_gauss_adds_a_third_plane_to_those_it_can_read(target, macro):
+    a, b = operands("planar16", 136, 144, 200, target.device, "TT")
+    controls = dict(options=forced(macro), gauss=True)
+    one_plane_each = 2 * 200 * (136 + 144)
+    assert one_plane_each <= explain(a, b, arch="sm_90", **controls).workspace_bytes < 1.1 * one_plane_each
+    check(a, b, **controls)
+
+
+def test_a_small_operand_shared_by_very_many_tiles(target):
+    check(
+        *operands("complex64", 600 if target.emulated else 2**18, 16, 16, target.device, "TT"),
+        options=forced("AMPERE_16_8_8 cta=16x16x16 warp=16x16x16"),
+    )
 
 
 @pytest.mark.parametrize("target", [70, 75], indirect=True)

@@ -89,7 +89,7 @@ def test_contiguous_batch_axis(target, options):
 @on_kernels(None, HOPPER)
 def test_vectors(target, options):
     a, b = operands("float32", 30, 20, 300, target.device, "TT", batch=(2,))
-    for x, y in ((a[0, 0], b), (a, b[0, :, 0])):
+    for x, y in ((a[0, 0], b), (a[0, 0], b[0, :, :17]), (a, b[0, :, 0])):
         check(x, y, options=options)
 
 

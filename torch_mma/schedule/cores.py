@@ -17,36 +17,36 @@ LOADED_REGISTERS = 48  # a thread's operands in flight
 PIECE_LENGTH = 64  # of K, in a long sum
 
 # Prices (see cost.py): of an SM's issue slots, for one warp,
-MULTIPLY_ADD_CYCLES = 0.297
-LOAD_CYCLES = 1.12
-WIDEN_CYCLES = 0.159
-SHORT_ROUND_WEIGHT = 1.05  # of a step that a last round loads in vain
-ITEM_CYCLES = 7.02
-AXIS_CYCLES = 17.3
-RESULT_CYCLES = 1.44
-SHUFFLE_CYCLES = 0.664
+MULTIPLY_ADD_CYCLES = 0.296
+LOAD_CYCLES = 1.06
+WIDEN_CYCLES = 0.153
+SHORT_ROUND_WEIGHT = 1.07  # of a step that a last round loads in vain
+ITEM_CYCLES = 3.58
+AXIS_CYCLES = 18.0
+RESULT_CYCLES = 1.24
+SHUFFLE_CYCLES = 0.7
 # of the caches and memory,
-LINE_CYCLES = 0.254  # for each line that a warp's load touches
-WORD_CYCLES = 0.807  # and for each register that it fills
-STORED_LINE_CYCLES = 2.11
-STORED_SECTOR_CYCLES = 0.75
-FEED_WEIGHT = 0.283  # of the bytes that a warp reads, the share that L1 lacks
-SECTOR_FEED_BYTES = 118.0  # more, for each separate piece
-PARTIAL_FEED_BYTES = 20.9  # for each sector that a store covers only in part
-SHORT_READ_BYTES = 3.46  # memory's overhead for each piece of a row that is read
-UNIT_OVERLAP = 9.99
+LINE_CYCLES = 0.276  # for each line that a warp's load touches
+WORD_CYCLES = 0.647  # and for each register that it fills
+STORED_LINE_CYCLES = 2.34
+STORED_SECTOR_CYCLES = 0.78
+FEED_WEIGHT = 0.468  # of the bytes that a warp reads, the share that L1 lacks
+SECTOR_FEED_BYTES = 108.0  # more, for each separate piece
+PARTIAL_FEED_BYTES = 18.9  # for each sector that a store covers only in part
+SHORT_READ_BYTES = 3.27  # memory's overhead for each piece of a row that is read
+UNIT_OVERLAP = 8.84
 # of a block's latency,
-LONE_WARP_WEIGHT = 6.32  # of a warp's own cycles
-LONE_LINE_WEIGHT = 0.538
-LOAD_WEIGHT = 0.294
-CACHED_LOAD_CYCLES = 181.0
-SHUFFLE_LATENCY_CYCLES = 85.7
-AXIS_LATENCY_CYCLES = 186.0  # its strides come through the constant cache
+LONE_WARP_WEIGHT = 6.59  # of a warp's own cycles
+LONE_LINE_WEIGHT = 0.277
+LOAD_WEIGHT = 0.306
+CACHED_LOAD_CYCLES = 167.0
+SHUFFLE_LATENCY_CYCLES = 91.2
+AXIS_LATENCY_CYCLES = 226.0  # its strides come through the constant cache
 # and of the whole kernel.
-CROWDING = 0.73
-BLOCK_OVERLAP = 2.02
-READ_OVERLAP = 1.81
-WRITE_OVERLAP = 4.22
+CROWDING = 0.651
+BLOCK_OVERLAP = 1.8
+READ_OVERLAP = 1.65
+WRITE_OVERLAP = 4.01
 
 # A thread's rows and columns of the result, by the number of lanes that share their sums.
 _BLOCKS = {

@@ -15,31 +15,31 @@ from .recipe import STORE_BUFFERS, SWIZZLE_SPAN, Recipe
 BAND_ROWS = 2048  # of the result, in one band of the tile order
 
 # Prices (see cost.py): of the main loop,
-MULTIPLY_ADDS_PER_CYCLE = 1890.0
+MULTIPLY_ADDS_PER_CYCLE = 1880.0
 SHARED_BYTES_PER_CYCLE = 177.0
-STAGE_CYCLES = 187.0  # the least that a stage takes
-FOLD_CYCLES = 98.7
-FOLD_CYCLES_PER_COLUMN = 0.159
+STAGE_CYCLES = 185.0  # the least that a stage takes
+FOLD_CYCLES = 87.0
+FOLD_CYCLES_PER_COLUMN = 0.238
 UNIT_OVERLAP = 10.0
 # of loads,
-LOAD_WEIGHT = 2.5  # of a load's latency, which the stages share
-FEED_WEIGHT = 1.55
-STRADDLE_WEIGHT = 1.45  # more, for lines that cross cache lines
-MULTICAST_SAVING = 0.154  # of a shared operand's load on L2
-PAST_EDGE_CYCLES = 1.33  # for a line that TMA fills with zeros
-SHORT_READ_BYTES = 26.7  # memory's overhead for each piece of a row that is read
+LOAD_WEIGHT = 2.96  # of a load's latency, which the stages share
+FEED_WEIGHT = 1.68
+STRADDLE_WEIGHT = 2.04  # more, for lines that cross cache lines
+MULTICAST_SAVING = 0.168  # of a shared operand's load on L2
+PAST_EDGE_CYCLES = 1.64  # for a line that TMA fills with zeros
+SHORT_READ_BYTES = 26.5  # memory's overhead for each piece of a row that is read
 # of the epilogue,
-TILE_CYCLES = 231.0
-STORE_BYTES_PER_CYCLE = 32.2
-SCALE_CYCLES_PER_COLUMN = 10.9
-COPY_OUT_CYCLES = 199.0  # for a warp's 16 rows by 32 columns, without TMA
-COPY_OUT_CYCLES_PER_NUMBER = 0.115
+TILE_CYCLES = 265.0
+STORE_BYTES_PER_CYCLE = 35.2
+SCALE_CYCLES_PER_COLUMN = 8.76
+COPY_OUT_CYCLES = 115.0  # for a warp's 16 rows by 32 columns, without TMA
+COPY_OUT_CYCLES_PER_NUMBER = 0.119
 # and of the whole kernel.
-START_SECONDS = 7.7e-07
-CLUSTER_SECONDS = 1.81e-07
-BLOCK_OVERLAP = 7.47
-READ_OVERLAP = 2.96
-WRITE_OVERLAP = 1.09
+START_SECONDS = 7.91e-07
+CLUSTER_SECONDS = 1.71e-07
+BLOCK_OVERLAP = 8.0
+READ_OVERLAP = 2.74
+WRITE_OVERLAP = 1.0
 
 
 class Profile(NamedTuple):
@@ -169,7 +169,10 @@ def launch(problem: Problem, options: MmaOptions, recipe: Recipe, gpu: Gpu, gate
     if by_tma:
         strides = (*out.planes[0].batch_strides, work.plane_stride(out))
         units[work.Track.OUT], extent = batch_coordinate(strides, (*problem.batch, 2))
-        out_map = _tensor_map(out, out.planes[0], units[work.Track.OUT], extent, (128 // out.number_bytes, 16))
+        whole_vectors = out._replace(columns=round_up(out.columns, VECTOR_BYTES // out.number_bytes))
+        out_map = _tensor_map(
+            whole_vectors, out.planes[0], units[work.Track.OUT], extent, (128 // out.number_bytes, 16)
+        )
     axes = [
         Axis(size, tuple(x // unit for x, unit in zip(strides, units))) for size, strides in work.batch_axes(problem)
     ]
@@ -226,5 +229,8 @@ def _tensor_map(matrix: Matrix, plane: Plane, batch_stride: int, batches: int, b
 def _stores_by_tma(problem: Problem, macro_n: int) -> bool:
     out = problem.out
     if macro_n * out.number_bytes % 128 or out.vector(True) * out.number_bytes < VECTOR_BYTES:
+        return False
+    # TMA stores whole vectors, even at a row's ragged end. Only the slices' buffer is padded for that.
+    if out.columns * out.number_bytes % VECTOR_BYTES and problem.slices == 1:
         return False
     return batch_coordinate((*out.planes[0].batch_strides, work.plane_stride(out)), (*problem.batch, 2))[1] < 2**31

@@ -29,18 +29,19 @@ THREADS, RESIDENT_BLOCKS = 256, 3
 LONG_STRIP_THREADS, LONG_STRIP_DEPTH = 1024, 2048
 STRIP_BYTES = 64  # that a block reads side by side, when it must own whole rows that do not lie along memory
 MOST_ROWS_FOR_NARROW_COPIES = 512
+WITNESSES = 16
 GROUP = 8  # of K, that a thread packs at once
 
 # Prices (see cost.py).
-START_SECONDS = 1.37e-06
-RANGE_CHECK_SECONDS = 1.3e-06  # clearing the record, judging it, and the launch that then has nothing to do
-TRAFFIC_WEIGHT = 0.593
-REREAD_WEIGHT = 2.57  # of a scaled operand
-STRIP_WEIGHT = 0.362  # more, if it is read in strips
-LOAD_CYCLES = 0.201  # of an SM, for each load of a thread
-ROW_CYCLES = 1.9
-SCALED_ROW_CYCLES = 51.5  # more
-ROUND_SECONDS = 1.19e-06
+START_SECONDS = 1.41e-06
+RANGE_CHECK_SECONDS = 5.22e-06  # clearing the record, judging it, and the launch that then has nothing to do
+TRAFFIC_WEIGHT = 0.533
+REREAD_WEIGHT = 2.84  # of a scaled operand
+STRIP_WEIGHT = 0.343  # more, if it is read in strips
+LOAD_CYCLES = 0.214  # of an SM, for each load of a thread
+ROW_CYCLES = 2.05
+SCALED_ROW_CYCLES = 56.6  # more
+ROUND_SECONDS = 5.54e-07
 
 _RECORD_HEADER_WORDS = 2
 _TRACKS = 6  # two source planes, the target, the scales, the record, the first group
@@ -49,12 +50,12 @@ _TRACKS = 6  # two source planes, the target, the scales, the record, the first 
 class Move(NamedTuple):
     matrix: Matrix
     k_major: bool  # in the kernel
-    is_packed: bool
+    planes: int  # that packing writes: none, all, or only Gauss's third
 
 
 def layout_for(problem: Problem, recipe: Recipe) -> MmaInputLayout:
     """The layout in which the operands need the least moving. Scaled rows are always packed along K."""
-    if recipe.route is Route.PACKED and recipe.scaled:
+    if recipe.scaled:
         return MmaInputLayout.TN
     return layout_of(problem.a.is_row_major, problem.b.is_row_major)
 
@@ -64,20 +65,23 @@ def plan_moves(problem: Problem, macro: MacroType, layout: MmaInputLayout | None
     moves = []
     for operand, matrix, other in ((Operand.A, problem.a, problem.b), (Operand.B, problem.b, problem.a)):
         k_major = is_k_major(layout, operand)
-        is_packed = recipe.route is Route.PACKED
-        if recipe.route is Route.PLANES:
-            # cp.async can also move 4 or 8 bytes at a time, which beats a packing pass unless it is done over and over.
-            least_vector = 2 if macro.is_ampere and other.rows <= MOST_ROWS_FOR_NARROW_COPIES else GROUP
-            is_packed = recipe.gauss or matrix.width == 2 or matrix.vector(k_major) < least_vector
-            is_packed |= macro.is_hopper and not _has_tensor_map(
-                matrix if k_major else matrix.transposed(), problem.batch
-            )
-        moves.append(Move(matrix, k_major, is_packed))
+        planes = (3 if recipe.gauss else matrix.parts) if recipe.route in (Route.PLANES, Route.PACKED) else 0
+        if recipe.route is Route.PLANES and _is_readable(matrix, k_major, problem.batch, macro, other.rows):
+            # Gauss's planes share their signs and their batch offsets.
+            can_add_third = matrix.signs == (1, 1) and matrix.batches(problem.batch) == 1
+            planes = 0 if not recipe.gauss else 1 if can_add_third and matrix.vector(k_major) == GROUP else 3
+        moves.append(Move(matrix, k_major, planes))
     return moves
 
 
-def _has_tensor_map(lines: Matrix, batch: tuple[int, ...]) -> bool:
-    return all(
+def _is_readable(matrix: Matrix, k_major: bool, batch: tuple[int, ...], macro: MacroType, other_rows: int) -> bool:
+    """Whether a macro's kernel can take these 16-bit planes as they lie."""
+    # cp.async can also move 4 or 8 bytes at a time, which beats a packing pass unless it is done over and over.
+    least_vector = 2 if macro.is_ampere and other_rows <= MOST_ROWS_FOR_NARROW_COPIES else GROUP
+    if matrix.width == 2 or matrix.vector(k_major) < least_vector:
+        return False
+    lines = matrix if k_major else matrix.transposed()
+    return not macro.is_hopper or all(
         (lines.rows == 1 or plane.row_stride > 0) and batch_coordinate(plane.batch_strides, batch)[1] < 2**31
         for plane in lines.planes
     )
@@ -88,21 +92,22 @@ def _pitch(length: int) -> int:
     return round_up(length, 64 if length >= 512 else GROUP)
 
 
-def packed_bytes(matrix: Matrix, batch: tuple[int, ...], k_major: bool, recipe: Recipe) -> int:
+def packed_bytes(move: Move, batch: tuple[int, ...], recipe: Recipe) -> int:
+    matrix, k_major, planes = move
     depth = round_up(recipe.depth(matrix.columns), GROUP)
     plane = matrix.rows * _pitch(depth) if k_major else depth * _pitch(matrix.rows)
-    planes = 3 if recipe.gauss else matrix.parts
     return matrix.batches(batch) * (2 * planes * plane + recipe.scaled * (4 * matrix.rows + depth))
 
 
 def seconds(moves: list[Move], batch: tuple[int, ...], recipe: Recipe, gpu: Gpu) -> float:
     traffic = cycles = rounds = 0.0
-    for matrix, k_major, _ in moves:
+    for move in moves:
+        matrix, k_major, _ = move
         source = matrix if k_major or recipe.scaled else matrix.transposed()
         stride = source.planes[0].column_stride
         in_strips = any(0 < x < stride for x in (source.planes[0].row_stride, *source.planes[0].batch_strides))
         reads = 1 + recipe.scaled * (REREAD_WEIGHT + STRIP_WEIGHT * in_strips)
-        traffic += packed_bytes(matrix, batch, k_major, recipe) + matrix.bytes(batch) * reads
+        traffic += packed_bytes(move, batch, recipe) + matrix.bytes(batch) * reads
 
         rows, groups = source.rows * source.batches(batch), _groups(source, recipe)
         loads = len(source.planes) * GROUP / source.vector(not in_strips) * (1 + recipe.scaled)
@@ -116,7 +121,7 @@ def seconds(moves: list[Move], batch: tuple[int, ...], recipe: Recipe, gpu: Gpu)
 
 def _lanes(groups: int, most: int) -> int:
     """How many threads share a row. Few values, so that few kernels are built."""
-    return max(count for count in (1, 4, 32, 128, most) if count <= min(max(groups, 1), most))
+    return max(count for count in (1, 4, 16, 32, 128, most) if count <= min(max(groups, 1), most))
 
 
 class Packing(NamedTuple):
@@ -141,16 +146,14 @@ def _threads(problem: Problem, recipe: Recipe) -> int:
 def pack(problem: Problem, options: MmaOptions, recipe: Recipe, workspace: Workspace) -> Packing:
     threads = _threads(problem, recipe)
     operands, jobs, record_words = [problem.a, problem.b], [], 0
-    for i, (matrix, k_major, is_packed) in enumerate(
-        plan_moves(problem, options.macro, options.operand_layout, recipe)
-    ):
-        if not is_packed:
+    for i, (matrix, k_major, planes) in enumerate(plan_moves(problem, options.macro, options.operand_layout, recipe)):
+        if not planes:
             continue
-        if k_major or recipe.scaled:
-            operands[i], job = _job(matrix, problem.batch, k_major, recipe, workspace, threads, record_words)
-        else:  # without scales, rows and K can trade places
-            packed, job = _job(matrix.transposed(), problem.batch, True, recipe, workspace, threads, 0)
-            operands[i] = packed.transposed()
+        is_turned = not k_major and not recipe.scaled  # without scales, rows and K can trade places
+        move = Move(matrix.transposed(), True, planes) if is_turned else Move(matrix, k_major, planes)
+        packed, job = _job(move, problem.batch, recipe, workspace, threads, record_words)
+        packed = packed.transposed() if is_turned else packed
+        operands[i] = packed._replace(planes=matrix.planes + packed.planes) if planes < matrix.parts else packed
         jobs.append(job)
         record_words += matrix.batches(problem.batch) * _groups(matrix, recipe)
     if not jobs:
@@ -180,16 +183,11 @@ def _groups(matrix: Matrix, recipe: Recipe) -> int:
 
 
 def _job(
-    matrix: Matrix,
-    batch: tuple[int, ...],
-    k_major: bool,
-    recipe: Recipe,
-    workspace: Workspace,
-    threads: int,
-    first_record: int,
+    move: Move, batch: tuple[int, ...], recipe: Recipe, workspace: Workspace, threads: int, first_record: int
 ) -> tuple[Matrix, _Job]:
+    matrix, k_major, planes = move
     rows, groups, batches = matrix.rows, _groups(matrix, recipe), matrix.batches(batch)
-    depth, planes = groups * GROUP * recipe.depth_factor, 3 if recipe.gauss else matrix.parts
+    depth, all_planes = groups * GROUP * recipe.depth_factor, 3 if recipe.gauss else matrix.parts
     row_stride, k_stride = (_pitch(depth), 1) if k_major else (1, _pitch(rows))
     matrix_elements = rows * row_stride if k_major else depth * k_stride
     target = workspace.take(2 * planes * batches * matrix_elements)
@@ -228,10 +226,16 @@ def _job(
         axes.insert(1 if rows_fastest else 0, along_k)
     strips = math.prod(axis.size for axis in axes)
 
+    # Threads along a batch axis all use different words of the record, and L2 would queue them: let a few rows speak.
+    witness_share = (
+        2**32 * min(rows, max(WITNESSES, rows // 8)) // rows if rows_fastest and across.strides[4] else 2**32
+    )
+
     config = Config.of(
         Source=work.source_config(source, vector_rows, vector_k),
         Packed=CUDA_TYPES[recipe.element],
-        kPlanes=planes,
+        kFirstPlane=all_planes - planes,
+        kPlanes=all_planes,
         kScaled=recipe.scaled,
         kSplit=recipe.split,
         kKMajor=k_major,
@@ -243,16 +247,9 @@ def _job(
     )
     words = (
         *work.source_words(source),
-        *(
-            target,
-            scales or 0,
-            across.strides[2],
-            k_stride,
-            batches * matrix_elements,
-            *across.strides[3:5],
-            first_record,
-        ),
-        *(matrix.columns, groups, groups_per_strip, strips, work.float_pair(*matrix.signs)),
+        *(target, scales or 0, across.strides[2], k_stride, batches * matrix_elements),
+        *(*across.strides[3:5], first_record),
+        *(matrix.columns, groups, groups_per_strip, strips, witness_share, work.float_pair(*matrix.signs)),
         *axes_words(axes, _TRACKS),
     )
     batch_strides = tuple(step * matrix_elements for step in steps)

@@ -47,14 +47,15 @@ class Family:
         layout = pack.layout_for(problem, recipe)
         self.profiles = _profiles(macro, recipe, layout, read_widths(problem, recipe), gpu)
         moves = pack.plan_moves(problem, macro, layout, recipe)
-        packed = [move for move in moves if move.is_packed]
+        packed = [move for move in moves if move.planes]
         self.packing_seconds = pack.seconds(packed, problem.batch, recipe, gpu) if packed else 0
-        self.packed_bytes = sum(pack.packed_bytes(x, problem.batch, k_major, recipe) for x, k_major, _ in packed)
-        input_bytes = traffic.input_bytes + self.packed_bytes - sum(x.bytes(problem.batch) for x, _, _ in packed)
+        self.packed_bytes = sum(pack.packed_bytes(move, problem.batch, recipe) for move in packed)
+        replaced_bytes = sum(x.bytes(problem.batch) for x, _, planes in packed if planes >= x.parts)
+        input_bytes = traffic.input_bytes + self.packed_bytes - replaced_bytes
         self.traffic = traffic._replace(depth=recipe.depth(traffic.depth), input_bytes=input_bytes)
         self.copies = [
-            cost.Copy.of(x, k_major, is_packed * planes)
-            for (x, k_major, is_packed), planes in zip(moves, (recipe.planes_a, recipe.planes_b))
+            cost.Copy.of(x, k_major, planes if written else 0)
+            for (x, k_major, written), planes in zip(moves, (recipe.planes_a, recipe.planes_b))
         ]
 
     def seconds(self, profile: Any, cluster: tuple[int, int], count: int) -> float:

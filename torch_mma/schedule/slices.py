@@ -13,10 +13,10 @@ from .work import Track
 THREADS = 256
 
 # Prices (see cost.py).
-JOIN_SECONDS = 9.76e-07
-ROUND_SECONDS = 2.1e-07  # for four slices in one lane
-SHUFFLE_SECONDS = 1.21e-07
-PASSES = 1.09  # over the buffer, at memory speed
+JOIN_SECONDS = 9.55e-07
+ROUND_SECONDS = 2.15e-07  # for four slices in one lane
+SHUFFLE_SECONDS = 1.32e-07
+PASSES = 1.14  # over the buffer, at memory speed
 
 
 def workspace_bytes(traffic: cost.Traffic, slices: int) -> int:

@@ -9,44 +9,45 @@ from typing import NamedTuple
 from . import cost, work
 from . import recipe as resources
 from .gpu import Gpu
-from .launch import Config, Kernel, Launch, ceil_div, round_up
+from .launch import VECTOR_BYTES, Config, Kernel, Launch, ceil_div, round_up
 from .options import GemmTile, LoadStoreOpType, MacroType, MatMulTileOptions, MmaOptions, Operand, is_k_major, ld_matrix
 from .problem import Matrix, Problem
 from .recipe import Recipe, Route
 
 BAND_ROWS = 1024  # of the result, in one band of the tile order
+HOT_BYTES, HOT_TILES = 16384, 8  # an operand so small, read by so many tiles an SM, goes through L1
 LATE_START_MULTIPLY_ADDS = 2**22  # a block's work, from which crowding costs more than waiting for the kernel ahead
 
 # Prices (see cost.py): of the tensor cores and of an SM's issue slots, for one warp,
-TF32_WEIGHT = 2.48  # of a multiply-add, against one in float16
-MMA_CYCLES = 1.71
-SPLIT_CYCLES = 0.707  # for 32 numbers read and split into TF32
-FOLD_CYCLES = 0.0644
-RAGGED_COPY_CYCLES = 3.6  # for a copy that must check its bounds
-TILE_CYCLES = 46.5
-RESULT_CYCLES = 2.62
+TF32_WEIGHT = 1.23  # of a multiply-add, against one in float16
+MMA_CYCLES = 1.86
+SPLIT_CYCLES = 0.848  # for 32 numbers read and split into TF32
+FOLD_CYCLES = 0.0352
+RAGGED_COPY_CYCLES = 2.86  # for a copy that must check its bounds
+TILE_CYCLES = 56.3
+RESULT_CYCLES = 2.68
 SCALE_CYCLES = 8.41
-STORE_CYCLES = 2.32
+STORE_CYCLES = 1.6
 # of L1 and memory,
-SHARED_BYTES_PER_CYCLE = 708.0  # far above the real rate, because MMA_CYCLES pays for most reads of fragments
-LINE_CYCLES = 2.07  # for each cache line that a copy touches
-STRADDLE_WEIGHT = 0.214
-NARROW_COPY_CYCLES = 3.51  # for a copy of under 16 bytes a thread
+SHARED_BYTES_PER_CYCLE = 326.0  # far above the real rate, because MMA_CYCLES pays for most reads of fragments
+LINE_CYCLES = 1.49  # for each cache line that a copy touches
+STRADDLE_WEIGHT = 0.534
+NARROW_COPY_CYCLES = 2.87  # for a copy of under 16 bytes a thread
 GATHER_CYCLES = 1  # more, for a number that is alone in its sector
-SHORT_READ_BYTES = 23.7  # memory's overhead for each piece of a row that is read
-UNIT_OVERLAP = 3.48
+SHORT_READ_BYTES = 19.5  # memory's overhead for each piece of a row that is read
+UNIT_OVERLAP = 4.17
 # of a block's latency,
-STEP_LATENCY_CYCLES = 148.0
-TILE_LATENCY_CYCLES = 1260.0
-LONE_WARP_WEIGHT = 1.6  # of a warp's own cycles
-LONE_TENSOR_WEIGHT = 0.648
-LOAD_WEIGHT = 1.59  # of a load's latency, which the stages share
-FIRST_LOAD_WEIGHT = 0.809
+STEP_LATENCY_CYCLES = 168.0
+TILE_LATENCY_CYCLES = 1170.0
+LONE_WARP_WEIGHT = 2.1  # of a warp's own cycles
+LONE_TENSOR_WEIGHT = 0.827
+LOAD_WEIGHT = 1.61  # of a load's latency, which the stages share
+FIRST_LOAD_WEIGHT = 0.68
 # and of the whole kernel.
-LATE_START_SECONDS = 1.34e-06
-CROWDING = 0.17
-BLOCK_OVERLAP = 2.46
-READ_OVERLAP = 4.92
+LATE_START_SECONDS = 9.32e-07
+CROWDING = 0.219
+BLOCK_OVERLAP = 2.13
+READ_OVERLAP = 3.49
 WRITE_OVERLAP = 2.0
 
 # float16 multiply-adds an SM does in a cycle by mma.sync, with float32 accumulation.
@@ -116,7 +117,7 @@ def _registers(options: MmaOptions, recipe: Recipe) -> int:
     if not macro.is_ampere:  # copies go through registers, and need fewer addresses
         staged = (cta.m * recipe.planes_a + cta.n * recipe.planes_b) * cta.k // (2 * resources.threads(options))
         registers += staged + (8 if macro.is_volta else -16)
-    elif macro._is_tf32 and _is_rolled(options, recipe):
+    elif macro._is_tf32 and _is_rolled(options, recipe) and options.stages == 2:  # for a third block on the SM
         registers -= 16
     return round_up(registers, 8)
 
@@ -221,6 +222,8 @@ def launch(problem: Problem, options: MmaOptions, recipe: Recipe, gpu: Gpu, gate
     """16-bit operands are planes that lie in the options' layout, in vectors. 32-bit ones may lie in any way."""
     cta, warp, instruction = options.tiles
     macro, (batches, m, n, k), axes = options.macro, problem.shape, work.batch_axes(problem)
+    rows, columns = ceil_div(m, cta.m), ceil_div(n, cta.n)
+    tiles = batches * rows * columns
     assert options.stages
 
     def source(operand: Operand, matrix: Matrix) -> Config:
@@ -232,6 +235,10 @@ def launch(problem: Problem, options: MmaOptions, recipe: Recipe, gpu: Gpu, gate
             1 if k_major else vector,
             vector if k_major else 1,
             kKMajor=k_major,
+            # A small operand that very many blocks read would queue them all at a few lines of L2.
+            kHot=vector * matrix.number_bytes == VECTOR_BYTES
+            and matrix.bytes(problem.batch) <= HOT_BYTES
+            and tiles > HOT_TILES * gpu.sms,
             kPitch=resources.pitch(options, operand, matrix.number_bytes),
             kTranspose=load is LoadStoreOpType.LD_MATRIX_TRANSPOSE,
         )
@@ -257,8 +264,6 @@ def launch(problem: Problem, options: MmaOptions, recipe: Recipe, gpu: Gpu, gate
         kRunSteps=resources.run_steps(options, recipe, ceil_div(k, cta.k * problem.slices)),
         kSharedBytes=shared,
     )
-    rows, columns = ceil_div(m, cta.m), ceil_div(n, cta.n)
-    tiles = batches * rows * columns
     arguments = (
         *work.source_words(problem.a),
         *work.source_words(problem.b),

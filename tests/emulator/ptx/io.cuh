@@ -72,6 +72,10 @@ void cp_async(void* target, const void* source, int valid_bytes = kBytes) {
   static_assert(kBytes == 4 || kBytes == 8 || kBytes == 16, "cp.async moves 4, 8 or 16 bytes");
   emulator::cp_async(target, source, kBytes, valid_bytes);
 }
+template <int kArch = kTargetArch>
+void cp_async_cached(void* target, const void* source, int valid_bytes) {
+  cp_async<16, kArch>(target, source, valid_bytes);
+}
 template <int kBytes, int kArch = kTargetArch>
 void cp_async_or_zero(void* target, const void* source, bool is_valid) {
   cp_async<kBytes, kArch>(target, source, is_valid ? kBytes : 0);

@@ -102,7 +102,10 @@ void tma_multicast(void* target, const ptx::TensorMap& map, u64* barrier, int x,
 
 void tma_store(const ptx::TensorMap& map, const void* source, int x, int y, int z) {
   if (x < 0 || y < 0 || z < 0) fail("a TMA store cannot start at (%d, %d, %d)", x, y, z);
-  self->stores.work.push_back([box = Box(map, source, x, y, z)] { box.copy(shared_memory(), true); });
+  const Box box(map, source, x, y, z);
+  if (box.map.sizes[0] * box.map.element_bytes % 16)
+    fail("a TMA store would write past a row's end, to whole 16 bytes");
+  self->stores.work.push_back([box] { box.copy(shared_memory(), true); });
   self->stores.commit();
 }
 

@@ -35,6 +35,7 @@ struct PackOperand {
     float* scales;
     i64 target_row_stride, target_k_stride, target_plane_stride, scale_stride, record_stride, first_record;
     i64 k, groups, groups_per_strip, strips;
+    i64 witness_share;  // of 2^32: the strips that report groups in which all is ordinary
     Complex<float> signs;
     Axes<Job::kRank, kTracks> axes;
   };
@@ -70,6 +71,9 @@ struct PackOperand {
       }
     }
 
+    // Too few witnesses can only raise the flag needlessly. The multiplier scatters them over the rows.
+    const bool is_witness = u32(index) * 0x9E3779B9u < params.witness_share;
+
     // Backwards, because the end of the rows is what the caches most likely still hold.
     int score[kRows] = {};
 #pragma unroll 1
@@ -77,7 +81,8 @@ struct PackOperand {
       Block x;
       read(x, group);
       if constexpr (Job::kScaled) {
-        judge(x, scales, score, record->groups() + params.first_record + place[kRecord] + group, params.record_stride);
+        judge(x, scales, score, record->groups() + params.first_record + place[kRecord] + group, params.record_stride,
+              is_witness);
       }
 #pragma unroll
       for (int r = 0; r < kRows; r++) {
@@ -143,8 +148,9 @@ struct PackOperand {
   // float16's least step is 2^-24. An element is tiny if that is too coarse for the 24 or 11 bits it should keep;
   // for 11 bits with a wide margin, which covers the smaller elements of a column that still counts as ordinary.
   static TORCH_MMA_DEVICE void judge(const Block& x, const float (&scales)[kRows], int (&score)[kRows], u32* record,
-                                     i64 record_stride) {
+                                     i64 record_stride, bool is_witness) {
     constexpr float kTiny = Job::kSplit ? 0.5f : 1.0f / 16;
+    constexpr u32 kAllOrdinary = (1 << kGroup) - 1;
     u32 seen = 0;
 #pragma unroll
     for (int r = 0; r < kRows; r++) {
@@ -161,7 +167,12 @@ struct PackOperand {
       }
       if (Job::kRowsAreBatches || r == kRows - 1) {
         u32* word = record + (Job::kRowsAreBatches ? r * record_stride : 0);
-        if (seen & ~ptx::load_cache_global(word)) ptx::atomic_or(word, seen);
+        // Once every k of a group is ordinary nothing else matters, and a plain store is much cheaper than an atomic.
+        const bool is_all_ordinary = (seen & kAllOrdinary) == kAllOrdinary;
+        const u32 known = is_all_ordinary && !is_witness ? kAllOrdinary : ptx::load_cache_global(word);
+        if ((known & kAllOrdinary) != kAllOrdinary && (seen & ~known)) {
+          is_all_ordinary ? ptx::store_cache_global(word, kAllOrdinary) : void(ptx::atomic_or(word, seen));
+        }
         seen = 0;
       }
     }
@@ -175,7 +186,8 @@ struct PackOperand {
       return plane == 0 ? real : plane == 1 ? imag : fmaf(0.5f, real, 0.5f * imag);
     };
 #pragma unroll
-    for (int plane = 0; plane < Job::kPlanes; plane++) {
+    for (int plane = Job::kFirstPlane; plane < Job::kPlanes; plane++) {
+      Packed* line = row + (plane - Job::kFirstPlane) * params.target_plane_stride;
       Vector<Vector<Packed, 2>, kGroup / 2> high, low;
 #pragma unroll
       for (int i = 0; i < kGroup / 2; i++) {
@@ -183,8 +195,8 @@ struct PackOperand {
         high[i] = ptx::narrow<Packed>(even, odd);
         low[i] = ptx::narrow<Packed>(even - ptx::widen(high[i][0]), odd - ptx::widen(high[i][1]));
       }
-      put(params, row + plane * params.target_plane_stride, position, high);
-      if constexpr (Job::kSplit) put(params, row + plane * params.target_plane_stride, position + kSplitRun, low);
+      put(params, line, position, high);
+      if constexpr (Job::kSplit) put(params, line, position + kSplitRun, low);
     }
   }
 

@@ -58,10 +58,13 @@ class TileCopy {
     // The checks of each chunk's row are the same every step, and the compiler would spill to keep their results.
     if (!Layout::kSwizzled) ptx::obscure(rows_);
     const auto copy = [&](int, int offset, const Element* source, int valid) {
+      const int valid_bytes = larger(valid, 0) * Layout::kWidth * sizeof(Element);
       if constexpr (kRun == 1) {
         ptx::cp_async_or_zero<sizeof(Chunk)>(tile + offset, source, valid > 0);
+      } else if constexpr (Source::kHot) {
+        ptx::cp_async_cached(tile + offset, source, valid_bytes);
       } else {
-        ptx::cp_async<sizeof(Chunk)>(tile + offset, source, larger(valid, 0) * Layout::kWidth * sizeof(Element));
+        ptx::cp_async<sizeof(Chunk)>(tile + offset, source, valid_bytes);
       }
     };
     rows_ >= kRows&& depth >= kDepth ? for_each_chunk<true>(depth, copy) : for_each_chunk<false>(depth, copy);

@@ -93,6 +93,14 @@ TORCH_MMA_DEVICE void cp_async(void* target, const void* source, int valid_bytes
                  : "memory");
   }
 }
+// 16 bytes through L1, for data that other blocks on the SM read too.
+template <int kArch = kTargetArch>
+TORCH_MMA_DEVICE void cp_async_cached(void* target, const void* source, int valid_bytes) {
+  static_assert(kArch >= 80, "cp.async needs sm_80");
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source),
+               "r"(valid_bytes)
+               : "memory");
+}
 // All of 4 or 8 bytes, or zeros. It takes fewer instructions than a count of valid bytes does.
 template <int kBytes, int kArch = kTargetArch>
 TORCH_MMA_DEVICE void cp_async_or_zero(void* target, const void* source, bool is_valid) {

@@ -1,5 +1,6 @@
 // The tensor memory accelerator (sm_90). Every map here has three dimensions and the 128-byte swizzle: the 16-byte
-// chunk c of box row r lies at chunk c ^ (r % 8). Loads give zeros outside the tensor, and stores drop what is outside.
+// chunk c of box row r lies at chunk c ^ (r % 8). Loads give zeros outside the tensor, and stores drop what is outside,
+// but only in whole 16-byte chunks.
 #pragma once
 
 #include <ptx/grid.cuh>
