@@ -19,7 +19,6 @@ HOT_BYTES, HOT_TILES = 16384, 8  # an operand so small, read by so many tiles an
 LATE_START_MULTIPLY_ADDS = 2**22  # a block's work, from which crowding costs more than waiting for the kernel ahead
 
 # Prices (see cost.py): of the tensor cores and of an SM's issue slots, for one warp,
-TF32_WEIGHT = 1.23  # of a multiply-add, against one in float16
 MMA_CYCLES = 1.86
 SPLIT_CYCLES = 0.848  # for 32 numbers read and split into TF32
 FOLD_CYCLES = 0.0352
@@ -50,8 +49,9 @@ BLOCK_OVERLAP = 2.13
 READ_OVERLAP = 3.49
 WRITE_OVERLAP = 2.0
 
-# float16 multiply-adds an SM does in a cycle by mma.sync, with float32 accumulation.
+# Multiply-adds an SM does in a cycle by mma.sync, with float32 accumulation. sm_90's TF32 rate is a fitted price.
 _HALF_RATES = {70: 512, 75: 512, 80: 1024, 86: 256, 89: 256, 90: 1350, 100: 1024, 120: 256}
+_TF32_RATES = {80: 512, 86: 128, 89: 128, 90: 1100, 100: 512, 120: 128}
 
 # The cta tile's M, N and K, then the warp tile's M and N.
 _HALF_TILES = (
@@ -144,7 +144,7 @@ class Profile(NamedTuple):
 
 def best_rate(recipe: Recipe, gpu: Gpu) -> float:
     """Multiply-adds an SM does in a cycle if nothing holds its tensor cores back."""
-    return _HALF_RATES.get(gpu.arch, 512) / (TF32_WEIGHT if recipe.route is Route.DIRECT else 1)
+    return _TF32_RATES.get(gpu.arch, 256) if recipe.route is Route.DIRECT else _HALF_RATES.get(gpu.arch, 512)
 
 
 def profile(options: MmaOptions, recipe: Recipe, widths: tuple[int, int], gpu: Gpu) -> Profile:
