@@ -85,7 +85,7 @@ def test_a_real_product_may_be_returned_as_complex(device):
     assert_matches(ours, lambda c, a, b: c + (1 + 2j) * (a @ b), addend, a, b)
 
 
-@pytest.mark.parametrize(("a_view", "b_view"), itertools.product(VIEWS, VIEWS))
+@pytest.mark.parametrize(("a_view", "b_view"), list(itertools.product(VIEWS, VIEWS)))
 def test_lazy_views_are_read_without_a_copy(device, a_view, b_view):
     a, b = VIEWS[a_view](randn(2, 3, 4, device=device)), VIEWS[b_view](randn(4, 5, device=device))
     with Recorder() as recorder:
@@ -113,7 +113,7 @@ def test_planes_with_neg_bits(device, negated):
     assert_matches(ours, lambda *x: torch_planar(*planes(*x), conj_a=True), *sources)
 
 
-@pytest.mark.parametrize(("conj_a", "conj_b"), itertools.product([False, True], repeat=2))
+@pytest.mark.parametrize(("conj_a", "conj_b"), list(itertools.product([False, True], repeat=2)))
 def test_planar_calls_chain_and_broadcast_without_the_plane_axis(device, conj_a, conj_b):
     a, b = randn(2, 3, 8, 8, dtype=F16, device=device, grad=True), randn(2, 8, 8, dtype=F16, device=device, grad=True)
 
