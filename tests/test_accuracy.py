@@ -104,6 +104,12 @@ def test_long_sums(target, options, draw):
 
 
 @on_routes
+def test_very_long_sums_keep_float32_accuracy(target, options):
+    a, b = operands("float32", 16, 16, 2**18, target.device, "TN", place=lambda x: x, draw=torch.rand)
+    assert error(multiply(a, b, options=options), exact_product(a, b)) < HIGHEST_ERROR
+
+
+@on_routes
 def test_magnitudes(target, options):
     a, b = plain(target)
     for left, right in ((-26, -26), (40, 40), (100, -100), (-100, 0), (100, 15)):

@@ -15,6 +15,7 @@ from .work import Track
 THREADS = 128
 LOADED_REGISTERS = 48  # a thread's operands in flight
 PIECE_LENGTH = 64  # of K, in a long sum
+MOST_PLAIN_PIECES = 128  # that one float32 total takes without compensation, and stays well within 4e-7
 
 # Prices (see cost.py): of an SM's issue slots, for one warp,
 MULTIPLY_ADD_CYCLES = 0.296
@@ -271,6 +272,7 @@ def launch(problem: Problem, options: MmaOptions, gpu: Gpu, gate: work.Gate) -> 
         kStepK=shape.step,
         kUnroll=unroll,
         kPieceSteps=PIECE_LENGTH // shape.step if _is_long(k, lanes, problem.slices) else 0,
+        kCompensated=k > MOST_PLAIN_PIECES * PIECE_LENGTH * lanes * problem.slices,
         kSliced=problem.slices > 1,
         kThreads=THREADS,
     )

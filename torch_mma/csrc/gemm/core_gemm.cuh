@@ -63,11 +63,15 @@ struct CoreGemm {
       if constexpr (Config::kPieceSteps == 0) {
         add_steps(total, a, b, first + lane, end);
       } else {
-        // A long sum goes in pieces, so that its rounding errors grow more slowly.
+        // A long sum goes in pieces, so that its rounding errors grow more slowly. If even the pieces are many, each
+        // starts from what the total lost of the one before.
+        Block piece = {};
         for (i64 step = first + lane; step < end; step += Config::kPieceSteps * kLanes) {
-          Block piece = {};
           add_steps(piece, a, b, step, smaller(end, step + Config::kPieceSteps * kLanes));
-          for_each_result([&](int part, int m, int n) { total[part][m][n] += piece[part][m][n]; });
+          for_each_result([&](int part, int m, int n) {
+            const float before = total[part][m][n], after = total[part][m][n] += piece[part][m][n];
+            piece[part][m][n] = Config::kCompensated ? piece[part][m][n] - (after - before) : 0;
+          });
         }
       }
       for_each_result([&](int part, int m, int n) { total[part][m][n] = sum_lanes<kLanes>(total[part][m][n]); });
