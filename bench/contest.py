@@ -39,7 +39,7 @@ class Contest:
         """Enters the peer's fastest way. One that fails, or is wrong, is noted and left out."""
         try:
             ways = peer(*self.inputs[0])
-            best = min(range(len(ways)), key=lambda i: _timing.estimate(ways[i])) if len(ways) > 1 else 0
+            best = min(range(len(ways)), key=lambda i: _least_seconds(ways[i])) if len(ways) > 1 else 0
             self.enter(name, lambda a, b: peer(a, b)[best])
             if not self.errors[name] < WRONG_PEER_ERROR:
                 del self.contenders[name]
@@ -61,6 +61,11 @@ class Contest:
             wrong=self.is_wrong(OURS),
             notes=self.notes,
         )
+
+
+def _least_seconds(call: Call) -> float:
+    """A stall of the host can spoil one estimate, and must not cost a peer its best way."""
+    return min(_timing.estimate(call) for _ in range(3))
 
 
 def product_case(
