@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .functional import op_controls
-from .product import check_controls, thread
+from .functional import checked_controls
+from .product import thread
 from .runtime.launcher import untraced
 
 _DTYPES = frozenset({torch.float32, torch.complex64, torch.complex32})
@@ -32,8 +32,7 @@ def accelerate(**controls: Any) -> contextlib.AbstractContextManager[None]:
     Those are what `@`, `torch.einsum` and `torch.nn.Linear` call. The context holds for all threads, backward's too.
     Contexts nest, and the innermost one's controls apply.
     """
-    keywords = op_controls(controls)
-    check_controls(keywords.get("precision"), keywords.get("options"))
+    keywords = checked_controls(controls)
     if "out_dtype" in keywords:
         raise ValueError(f"accelerate cannot take out_dtype={keywords['out_dtype']}: torch's ops keep their dtypes")
     return _rerouted(keywords)

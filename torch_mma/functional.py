@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import ops  # noqa: F401  (defines torch.ops.torch_mma)
-from .product import Product
+from .product import Product, check_controls
 from .runtime.device import query_gpu
 from .schedule.gpu import Gpu
 from .schedule.options import MmaOptions
@@ -109,6 +109,13 @@ def op_controls(controls: dict[str, Any]) -> dict[str, Any]:
         if value is not (False if name == "gauss" else None):
             _require(name, value, _CONTROL_TYPES[name])
             keywords[name] = str(value) if name == "options" else value
+    return keywords
+
+
+def checked_controls(controls: dict[str, Any]) -> dict[str, Any]:
+    """`op_controls`, with the values checked too: for controls that are given long before an op sees them."""
+    keywords = op_controls(controls)
+    check_controls(keywords.get("precision"), keywords.get("options"))
     return keywords
 
 

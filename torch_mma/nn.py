@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .functional import linear, op_controls
-from .product import check_controls
+from .functional import checked_controls, linear
 
 __all__ = ["Linear"]
 
@@ -25,8 +24,7 @@ class Linear(torch.nn.Linear):
         dtype: torch.dtype | None = None,
         **controls: Any,
     ) -> None:
-        keywords = op_controls(controls)
-        check_controls(keywords.get("precision"), keywords.get("options"))
+        checked_controls(controls)
         super().__init__(in_features, out_features, bias, device, dtype)
         self.controls = controls
 

@@ -73,7 +73,7 @@ class Product(NamedTuple):
         dtype = self.result_dtype
         if REAL_OF[x.dtype] not in (REAL_OF[self.a.dtype], REAL_OF[dtype]) or x.is_complex() > dtype.is_complex:
             raise ValueError(f"input is {x.dtype}, which does not suit a of {self.a.dtype} and a result of {dtype}")
-        if x.dim() > len(sizes) or any(m != 1 and m != n for m, n in zip(reversed(x.shape), reversed(sizes))):
+        if not broadcasts_to(x, sizes):
             raise ValueError(f"input has shape {tuple(x.shape)}, which does not broadcast to a @ b's {tuple(sizes)}")
 
     def for_scheduler(self, names: Sequence[str]) -> ProductCall:
@@ -164,9 +164,17 @@ def check_controls(precision: str | None, options: str | None) -> None:
         _parse_options(options)
 
 
-def _check_tensor(name: str, x: Tensor, first_name: str, first: Tensor) -> None:
+def check_dense(name: str, x: Tensor) -> None:
     if x.layout != torch.strided or x.is_nested:
         raise ValueError(f"{name} must be dense ({torch.strided}), not {'nested' if x.is_nested else x.layout}")
+
+
+def broadcasts_to(x: Tensor, sizes: Sequence[int]) -> bool:
+    return x.dim() <= len(sizes) and not any(m != 1 and m != n for m, n in zip(reversed(x.shape), reversed(sizes)))
+
+
+def _check_tensor(name: str, x: Tensor, first_name: str, first: Tensor) -> None:
+    check_dense(name, x)
     if x.dtype not in REAL_OF:
         raise ValueError(f"{name} must be one of {_DTYPE_NAMES}, not {x.dtype}")
     if x.device != first.device:

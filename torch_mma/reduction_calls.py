@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .product import broadcasts_to, check_dense
 from .schedule.exchange import KINDS, MAX_RANKS, plan_exchange
 from .schedule.gpu import Gpu
 from .schedule.launch import View
@@ -53,12 +54,12 @@ class Reduce(NamedTuple):
             raise ValueError(f"dim names a dimension twice: {tuple(self.dims)}")
         if where is None:
             return
-        _check_dense("where", where)
+        check_dense("where", where)
         if where.dtype != torch.bool:
             raise ValueError(f"where must be torch.bool, not {where.dtype}")
         if where.device != x.device:
             raise ValueError(f"x is on {x.device} but where is on {where.device}")
-        if where.dim() > x.dim() or any(a != 1 and a != b for a, b in zip(where.shape[::-1], x.shape[::-1])):
+        if not broadcasts_to(where, x.shape):
             raise ValueError(f"where has shape {tuple(where.shape)}, which does not broadcast to x's {tuple(x.shape)}")
 
     def reduced_dims(self, rank: int) -> tuple[int, ...]:
@@ -190,7 +191,7 @@ class Exchange(NamedTuple):
     rounds: int = 1
 
     def check(self) -> None:
-        _check_dense("x", self.x)
+        check_dense("x", self.x)
         if self.kind not in KINDS:
             raise ValueError(f"kind must be one of {', '.join(KINDS)}, not {self.kind!r}")
         if self.x.dim() != 3 or not 2 <= self.x.shape[1] <= MAX_RANKS:
@@ -227,13 +228,8 @@ class Exchange(NamedTuple):
         return self._replace(x=x.flatten(0, 1)).run().view(x.shape)
 
 
-def _check_dense(name: str, x: Tensor) -> None:
-    if x.layout != torch.strided or x.is_nested:
-        raise ValueError(f"{name} must be dense ({torch.strided}), not {'nested' if x.is_nested else x.layout}")
-
-
 def _check_op(x: Tensor, op: str) -> None:
-    _check_dense("x", x)
+    check_dense("x", x)
     if op not in OPS:
         raise ValueError(f"op must be one of {', '.join(OPS)}, not {op!r}")
     if x.dtype not in ELEMENT_TYPES:
