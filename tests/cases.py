@@ -167,12 +167,18 @@ def expected(product):
 
 
 @st.composite
-def option_texts(draw, macros):
+def option_texts(draw, macros, is_32_bit=True):
     """Options in the right form. Some break a rule."""
     macro = draw(macros)
     if macro is MacroType.NO_MMA:
         m, n, lanes = draw(st.tuples(one_of(1, 2, 4, 8), one_of(1, 2, 4, 8), one_of(1, 2, 4, 8, 16, 32)))
         cta, warp, fields = GemmTile(m, n, lanes), GemmTile(m, n, 1), {}
+    elif macro.is_hopper and is_32_bit and draw(st.booleans()):
+        warp = macro.instruction_tile._replace(k=draw(one_of(16, 16, 32)))
+        cta, fields = warp._replace(m=draw(one_of(64, 64, 128))), {"route": one_of("direct"), "stages": one_of(None, 3)}
+    elif macro is MacroType.AMPERE_16_8_8 and draw(st.booleans()):
+        cta = warp = GemmTile(draw(one_of(16, 32)), draw(one_of(8, 16, 24)), draw(one_of(8, 16)))
+        fields = {"matrices": one_of(2, 4, 8, 16), "stages": one_of(None, 2), "split_k": st.none()}
     else:
         m, n, _ = macro.instruction_tile
         if macro.is_hopper:
@@ -183,7 +189,7 @@ def option_texts(draw, macros):
             fields = {"stages": one_of(None, 2, 3, 5) if macro.is_ampere else one_of(None, 2)}
         warp = GemmTile(m * draw(repeats), n * draw(repeats), k)
         cta = GemmTile(warp.m * draw(repeats), warp.n * draw(repeats), k)
-    fields |= {"layout": st.none() | one_of(*LAYOUTS), "split_k": one_of(None, None, None, 2, 3, 13)}
+    fields = {"layout": st.none() | one_of(*LAYOUTS), "split_k": one_of(None, None, None, 2, 3, 13)} | fields
     drawn = {"cta": cta, "warp": warp} | {name: draw(values) for name, values in fields.items()}
     return " ".join([macro.name, *(f"{name}={value}" for name, value in drawn.items() if value)])
 
@@ -221,6 +227,6 @@ def cases(draw, arch, longest, forced):
         draw(st.none() | one_of(*out_dtypes)),
         draw(one_of("highest", "highest", "high", "medium")),
         draw(st.booleans()),
-        draw(option_texts(macros_for(arch, dtype.to_real()))) if forced else None,
+        draw(option_texts(macros_for(arch, dtype.to_real()), dtype.to_real() is torch.float32)) if forced else None,
         draw(st.integers(0, 2**32)),
     )

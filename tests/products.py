@@ -17,6 +17,7 @@ KINDS = {
     "planarb16": (torch.bfloat16, True),
     "planar32": (torch.float32, True),
 }
+HOPPER_DIRECT = "HOPPER_64_64_16 cta=64x64x16 warp=64x64x16 route=direct"
 HIGHEST_ERROR = 4e-7
 TF32_ERROR = 2.9e-4
 

@@ -2,7 +2,19 @@
 
 import pytest
 import torch
-from products import HIGHEST_ERROR, TF32_ERROR, check, error, exact_product, forced, multiply, operands, rounded, wide
+from products import (
+    HIGHEST_ERROR,
+    HOPPER_DIRECT,
+    TF32_ERROR,
+    check,
+    error,
+    exact_product,
+    forced,
+    multiply,
+    operands,
+    rounded,
+    wide,
+)
 
 from torch_mma import MacroType
 
@@ -10,6 +22,7 @@ ROUTES = [
     pytest.param(forced(MacroType.HOPPER_64_128_16), id="hopper", marks=pytest.mark.arch(90)),
     pytest.param(forced("TURING_16_16_16 cta=64x64x32 warp=32x32x32"), id="turing", marks=pytest.mark.arch(75)),
     pytest.param(forced(MacroType.AMPERE_16_8_8), id="direct", marks=pytest.mark.arch(80)),
+    pytest.param(forced(HOPPER_DIRECT), id="hopper-direct", marks=pytest.mark.arch(90)),
     pytest.param(forced("NO_MMA cta=4x2x1 warp=4x2x1"), id="cores"),
 ]
 on_routes = pytest.mark.parametrize("options", ROUTES)
@@ -84,6 +97,24 @@ def test_wide_ranges(target, options, precision):
         check_lines(*scale(*plain(target)), precision, options)
 
 
+@pytest.mark.arch(80)
+def test_wide_ranges_on_ampere(target):
+    check_lines(*graded(*plain(target)), "highest", forced("AMPERE_16_16_16 cta=64x64x32 warp=32x32x32"))
+
+
+@pytest.mark.parametrize("layout, k", [("TN", 200), ("TT", 1100), ("NT", 3100)])
+def test_packing_sees_every_part_of_a_long_row(target, layout, k):
+    """A thread packs its share of a row in rounds, and a block takes many turns."""
+    options = forced("HOPPER_64_64_16 cta=64x64x64 warp=64x64x64")
+    for where in 0, k // 2, k - 1:
+        a, b = operands("complex64", 24, 16, k, target.device, layout)
+        a[3, where] *= 2.0**10
+        check_lines(a, b, "highest", options)
+        a[:, where] *= 2.0**-30
+        b[where] *= 2.0**30
+        check_lines(a, b, "highest", options)
+
+
 @on_routes
 def test_scaled_batches(target, options):
     a, b = plain(target, batch=(3,))
@@ -134,7 +165,7 @@ def test_non_finite_inputs_stay_in_their_lines(target, options, poison):
 def test_gaussian_and_sparse_inputs_stay_on_the_packed_route(target):
     """The routes round differently, so the bits tell which one ran."""
     a, b = plain(target)
-    packed, direct = forced(MacroType.HOPPER_64_128_16), forced(MacroType.AMPERE_16_8_8)
+    packed, direct = forced(MacroType.HOPPER_64_128_16), forced(HOPPER_DIRECT)
     for x in (a, a * (torch.rand(a.shape, device=a.device) < 0.2), a.tril()):
         assert not torch.equal(multiply(x, b, options=packed), multiply(x, b, options=direct))
     a, b = graded(a, b)

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from products import KINDS, LAYOUTS, among_nans, check, forced, operands
+from products import HOPPER_DIRECT, KINDS, LAYOUTS, among_nans, check, forced, operands
 
 from torch_mma import MacroType, explain
 
@@ -46,16 +46,16 @@ def test_macro(target, macro, kind, layout):
         check(*operands(kind, m, n, k, target.device, layout), options=forced(macro, layout))
 
 
-@pytest.mark.arch(80)
+@pytest.mark.parametrize("target, macro", [(80, MacroType.AMPERE_16_8_8), (90, HOPPER_DIRECT)], indirect=["target"])
 @pytest.mark.parametrize(
     "kind, layout, offset",
     [("complex64", layout, i % 2) for i, layout in enumerate(LAYOUTS)]
     + [("float32", "TN", 1), ("float32", "NT", 0), ("planar32", "NN", 2)],
 )
-def test_direct_route(target, kind, layout, offset):
+def test_direct_route(target, macro, kind, layout, offset):
     for m, n, k in sizes(target):
         a, b = operands(kind, m, n, k, target.device, layout, place=lambda x: among_nans(x, offset))
-        check(a, b, options=forced(MacroType.AMPERE_16_8_8))
+        check(a, b, options=forced(macro))
 
 
 @pytest.mark.parametrize(
@@ -64,6 +64,7 @@ def test_direct_route(target, kind, layout, offset):
         on(90, MacroType.HOPPER_64_64_16, "bfloat16", "TN", "NT"),
         on(80, MacroType.AMPERE_16_16_16, "planarb16", "NT", "TN"),
         on(80, MacroType.AMPERE_16_8_8, "complex64", "TT", "NN"),
+        on(90, HOPPER_DIRECT, "complex64", "TT", "NN"),
     ],
 )
 def test_operands_are_moved_into_a_forced_layout(target, macro, kind, stored, wanted):
@@ -81,6 +82,8 @@ def test_operands_are_moved_into_a_forced_layout(target, macro, kind, stored, wa
         ("HOPPER_64_96_16 cta=128x96x64 warp=64x96x64 cluster=2x1", "complex32", "TT"),
         ("HOPPER_64_208_16 cta=128x208x64 warp=64x208x64 cluster=2x1", "float16", "TN"),
         ("HOPPER_64_16_16 cta=64x16x64 warp=64x16x64 split_k=3", "planar32", "TT"),
+        ("HOPPER_64_16_16 cta=128x16x16 warp=64x16x16 stages=2 route=direct", "complex64", "TT"),
+        ("HOPPER_64_96_16 cta=64x96x32 warp=64x96x32 split_k=3 route=direct", "float32", "NN"),
         ("AMPERE_16_16_16 cta=96x48x48 warp=48x16x48 stages=2 split_k=2", "planar16", "NN"),
         ("AMPERE_16_8_16 cta=128x128x32 warp=64x64x32 stages=3", "bfloat16", "TT"),
         ("AMPERE_16_8_8 cta=16x24x8 warp=16x24x8 split_k=13", "float32", "TT"),
@@ -98,7 +101,8 @@ def test_tiles_clusters_and_slices(target, options, kind, layout):
     "options, kind",
     [
         ("HOPPER_64_128_16 cta=128x128x128 warp=64x128x128 cluster=2x1", "complex64"),
-        ("HOPPER_64_128_16 cta=128x128x64 warp=64x128x64", "planar16"),
+        ("HOPPER_64_192_16 cta=128x192x64 warp=64x192x64 cluster=2x1", "planar16"),
+        ("HOPPER_64_64_16 cta=128x128x64 warp=64x128x64 split_k=2", "planarb16"),
         ("AMPERE_16_16_16 cta=64x64x32 warp=32x32x32", "complex64"),
         ("TURING_16_16_16 cta=64x64x32 warp=32x32x32", "complex32"),
     ],
@@ -116,6 +120,16 @@ def test_gauss_adds_a_third_plane_to_those_it_can_read(target, macro):
     one_plane_each = 2 * 200 * (136 + 144)
     assert one_plane_each <= explain(a, b, arch="sm_90", **controls).workspace_bytes < 1.1 * one_plane_each
     check(a, b, **controls)
+
+
+@pytest.mark.parametrize(
+    "kind, tile, matrices", [("complex64", "16x32x8", 16), ("float32", "32x16x16", 8), ("planar32", "16x8x8", 2)]
+)
+def test_several_matrices_in_a_block(target, kind, tile, matrices):
+    """The batch axis is the contiguous one, or is not, and the last block lacks some matrices."""
+    options = forced(f"AMPERE_16_8_8 cta={tile} warp={tile} matrices={matrices}")
+    for place in (among_nans, lambda x: x.movedim(-3, -1).contiguous().movedim(-1, -3)):
+        check(*operands(kind, 35, 41, 27, target.device, "TT", batch=(2, 19), place=place), options=options)
 
 
 def test_a_small_operand_shared_by_very_many_tiles(target):

@@ -11,9 +11,12 @@ import torch_mma
 HOPPER = forced("HOPPER_64_32_16 cta=64x32x64 warp=64x32x64")
 AMPERE = forced("AMPERE_16_16_16 cta=32x32x32 warp=16x32x32")
 DIRECT = forced("AMPERE_16_8_8 cta=32x16x16 warp=16x16x16")
+GROUP = forced("HOPPER_64_32_16 cta=64x32x16 warp=64x32x16 route=direct")
+SEVERAL = forced("AMPERE_16_8_8 cta=16x16x8 warp=16x16x8 matrices=4")
 CORES = forced("NO_MMA cta=2x2x1 warp=2x2x1")
 SLICED = forced("AMPERE_16_8_8 cta=32x16x16 warp=16x16x16 split_k=2")
 NAMES = {HOPPER: "hopper", AMPERE: "ampere", DIRECT: "direct", CORES: "cores", SLICED: "sliced", None: "chosen"}
+NAMES |= {GROUP: "hopper-direct", SEVERAL: "several"}
 
 
 def on_kernels(*kernels):
@@ -25,7 +28,7 @@ def seed():
     torch.manual_seed(0)
 
 
-@on_kernels(HOPPER, DIRECT, CORES)
+@on_kernels(HOPPER, DIRECT, GROUP, CORES)
 def test_lazy_conjugates_and_negations(target, options):
     a, b = operands("complex64", 24, 40, 56, target.device, "TN")
     views = (lambda x: x, torch.conj, torch._neg_view, lambda x: torch._neg_view(x).conj())
@@ -43,14 +46,14 @@ def test_conjugated_and_negated_planes(target, options):
         assert error(tuple(result), exact) < 3e-4
 
 
-@on_kernels(HOPPER, DIRECT, CORES)
+@on_kernels(HOPPER, DIRECT, GROUP, CORES)
 def test_real_times_complex(target, options):
     a, b = operands("complex64", 24, 40, 56, target.device, "TT")
     check(a.conj().imag, b.conj(), options=options)
     check(a.conj(), b.real, options=options)
 
 
-@on_kernels(HOPPER, DIRECT, CORES)
+@on_kernels(HOPPER, DIRECT, GROUP, CORES)
 def test_planes_with_their_own_strides(target, options):
     a, b = operands("complex64", 24, 40, 56, target.device, "TT", batch=(2,))
     check((a.real.mT.contiguous().mT, a.conj().imag), (b.imag[0].expand(2, -1, -1), b.real), options=options)
@@ -77,7 +80,7 @@ def test_a_broadcast_operand_is_packed_once(target):
     check(a[:1].expand_as(a), b, options=HOPPER)
 
 
-@on_kernels(None, HOPPER, DIRECT)
+@on_kernels(None, HOPPER, DIRECT, GROUP, SEVERAL)
 def test_contiguous_batch_axis(target, options):
     a, b = (random(shape, torch.complex64, target.device) for shape in ((12, 20, 70), (20, 9, 70)))
     check(a.permute(2, 0, 1), b.permute(2, 0, 1), options=options)
@@ -100,7 +103,7 @@ def test_empty_sizes(target, options, batch, m, n, k):
     assert torch.equal(multiply(a, b, options=options), a.new_zeros(batch, m, n))
 
 
-@on_kernels(HOPPER, DIRECT, SLICED, CORES)
+@on_kernels(HOPPER, DIRECT, GROUP, SEVERAL, SLICED, CORES)
 def test_addmm(target, options):
     a, b = operands("complex64", 24, 38, 56, target.device, batch=(2,))
     addend = random((38,), torch.complex64, target.device).conj()

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from products import KINDS, LAYOUTS, forced
+from products import HOPPER_DIRECT, KINDS, LAYOUTS, forced
 from sass import disassemble, innermost_loops, opcodes
 
 import torch_mma
@@ -27,9 +27,9 @@ def count(pattern, sass):
 
 
 def main_loops(sass):
-    """An mma.sync loop's step has a block barrier, and may have a shorter loop inside."""
-    if count("HMMA", sass):
-        return innermost_loops(sass, r"\bHMMA\b", also="BAR.SYNC")
+    """Where all warps copy, a step has a block barrier, and may have a shorter loop inside."""
+    if count("HMMA|HGMMA.*TF32", sass):
+        return innermost_loops(sass, r"\bHG?MMA\b", also="BAR.SYNC")
     return innermost_loops(sass, r"\bHGMMA\b" if count("HGMMA", sass) else r"\bFFMA\b")
 
 
@@ -44,12 +44,18 @@ def check_plan(plan, arch):
     check_instructions(products[0][1], plan.options)
     if arch >= 80:
         for _, sass in products[1:]:  # the direct route, for inputs too wide in range for float16
-            check_instructions(sass, forced(MacroType.AMPERE_16_8_8, "TN"))
+            check_instructions(sass, forced(HOPPER_DIRECT if arch == 90 else MacroType.AMPERE_16_8_8, "TN"))
     return products[0][1]
 
 
 def check_instructions(sass, options):
     macro = options.macro
+    if options.direct:
+        (loop,) = main_loops(sass)
+        assert count(rf"HGMMA\.64x{macro.instruction_tile.n}x8\.F32\.TF32", loop) == count("HG?MMA", sass) > 0
+        assert count("WARPGROUP.DEPBAR", loop) <= 2, "the compiler waits after each wgmma"
+        assert count(r"LDGSTS.*\.128", loop) and count(r"STS\.128", loop) == count("STS", loop)
+        return
     if macro.is_hopper:
         assert count(rf"HGMMA\.64x{macro.instruction_tile.n}x16\.F32", sass) == count("HG?MMA", sass) > 0
         assert count("UTMALDG", sass)
@@ -90,15 +96,19 @@ def test_complex64(arch):
         assert count(r"STG\.E\.128", sass) == count("STG", sass) > 0
 
 
-@pytest.mark.parametrize("arch", [86, 90])
-def test_the_direct_route_alone(arch):
-    plan = large_plan("complex64", arch, precision="highest", options=forced(MacroType.AMPERE_16_8_8))
+@pytest.mark.parametrize(
+    "arch, macro", [(86, MacroType.AMPERE_16_8_8), (90, MacroType.AMPERE_16_8_8), (90, HOPPER_DIRECT)]
+)
+def test_the_direct_route_alone(arch, macro):
+    plan = large_plan("complex64", arch, precision="highest", options=forced(macro))
     assert (len(plan._launches), plan.workspace_bytes) == (1, 0)
     sass = check_plan(plan, arch)
     assert count(r"STG\.E\.128", sass) == count("STG", sass) > 0
 
 
-@pytest.mark.parametrize("kind, controls", [("bfloat16", {}), ("float32", {}), ("complex64", {"gauss": True})])
+@pytest.mark.parametrize(
+    "kind, controls", [("bfloat16", {}), ("float32", {}), ("complex64", {"gauss": True}), ("planar16", {"gauss": True})]
+)
 def test_other_products_on_hopper(kind, controls):
     plan = large_plan(kind, 90, **controls)
     products = tuple(launch for launch in plan._launches if launch.kernel.name == "HopperGemm")

@@ -158,6 +158,14 @@ def test_setters_change_the_builder_but_not_what_it_built():
         ("cluster", MmaBuilder(AMPERE).cluster(2, 1)),
         ("cluster", MmaBuilder(HOPPER).cluster(2, 2)),
         ("split_k", MmaBuilder(AMPERE).split_k(0)),
+        ("route=direct needs a Hopper macro", MmaBuilder(AMPERE).direct()),
+        ("route=direct needs warp tiles of 64x128", tiled(HOPPER, (64, 256, 16), (64, 128, 16)).direct()),
+        ("route=direct .* k of at most 32", tiled(HOPPER, (64, 128, 64), (64, 128, 64)).direct()),
+        ("cluster", MmaBuilder(HOPPER).direct().cluster(2, 1)),
+        ("matrices must be", tiled(DIRECT, (16, 16, 8), (16, 16, 8)).matrices(3)),
+        ("several matrices", MmaBuilder(DIRECT).matrices(4)),
+        ("several matrices", tiled(AMPERE, (16, 16, 16), (16, 16, 16)).matrices(4)),
+        ("several matrices", tiled(DIRECT, (16, 16, 8), (16, 16, 8)).matrices(4).split_k(2)),
     ],
 )
 def test_build_names_the_broken_rule(rule, builder):
@@ -216,6 +224,8 @@ def test_default_tiles_fit_wherever_the_macro_runs(macro):
             "HOPPER_64_128_16 layout=NT cta=128x128x64 warp=64x128x64 cluster=2x1 split_k=4",
             tiled(HOPPER, (128, 128, 64), (64, 128, 64)).layout(MmaInputLayout.NT).cluster(2, 1).split_k(4),
         ),
+        ("HOPPER_64_128_16 cta=64x128x16 warp=64x128x16 route=direct", MmaBuilder(HOPPER).direct()),
+        ("AMPERE_16_8_8 cta=16x32x8 warp=16x32x8 matrices=16", tiled(DIRECT, (16, 32, 8), (16, 32, 8)).matrices(16)),
     ],
 )
 def test_strings_in_saved_graphs_keep_their_meaning(text, builder):
@@ -339,6 +349,18 @@ def test_a_macro_must_take_the_dtype_on_the_cpu_too(macro, dtype):
     a = torch.ones(4, 4, dtype=dtype)
     with pytest.raises(ValueError, match=f"options: {macro.name}"):
         torch_mma.matmul(a, a, options=forced(macro))
+
+
+def test_the_direct_route_takes_only_32_bits():
+    with pytest.raises(ValueError, match="options: .*route=direct cannot multiply torch.float16"):
+        explain("float16", 90, options=MmaBuilder(HOPPER).direct().build())
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_a_contiguous_batch_axis_puts_several_matrices_in_a_block(arch):
+    a, b = meta(32, 96, 1500, dtype=torch.complex64), meta(96, 96, 1500, dtype=torch.complex64)
+    plan = torch_mma.explain(a.movedim(-1, 0), b.movedim(-1, 0), arch=f"sm_{arch}")
+    assert plan.options.matrices > 1 and plan.workspace_bytes == 0
 
 
 def test_an_unknown_arch_is_named():

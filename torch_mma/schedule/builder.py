@@ -36,6 +36,7 @@ class MmaBuilder:
                 for size in _expect(name, tile, GemmTile):
                     _expect(f"each size of {name}", size, int)
         self._options = MmaOptions(macro, tiles or default_tiles(macro))
+        self._given_tiles = tiles
 
     def layout(self, layout: MmaInputLayout | None) -> MmaBuilder:
         return self._set(operand_layout=layout if layout is None else _expect("layout", layout, MmaInputLayout))
@@ -54,6 +55,14 @@ class MmaBuilder:
     def split_k(self, slices: int) -> MmaBuilder:
         """Into how many slices K is cut. A second kernel adds their results in a fixed order."""
         return self._set(split_k=_expect("slices", slices, int))
+
+    def direct(self) -> MmaBuilder:
+        """With a Hopper macro, 32-bit operands become TF32 on chip and are not packed."""
+        return self._set(direct=True, tiles=self._given_tiles or default_tiles(self._options.macro, direct=True))
+
+    def matrices(self, count: int) -> MmaBuilder:
+        """With AMPERE_16_8_8, how many neighbours in a batch share a block. It suits a contiguous batch axis."""
+        return self._set(matrices=_expect("count", count, int))
 
     def ld_matrix(self) -> LoadStoreOpType:
         """The ldmatrix that reads the current operand in the current layout."""

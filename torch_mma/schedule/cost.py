@@ -5,6 +5,7 @@ joint least-squares fit to the logarithms of some 6,000 schedules' times on an H
 and none is a measurement by itself.
 """
 
+import math
 from typing import NamedTuple
 
 from .gpu import Gpu
@@ -74,6 +75,14 @@ class Copy(NamedTuple):
         stride_bytes = min(max(along * matrix.dtype.itemsize, size), 128)
         straddles = across * matrix.dtype.itemsize % 128 > 0
         return Copy(k_major, len(matrix.planes), size, matrix.vector(k_major), stride_bytes, straddles)
+
+    @staticmethod
+    def along_batch(matrix: Matrix, k_major: bool) -> "Copy":
+        """For several matrices in a block, whose lines run from one matrix to the next."""
+        plane, size = matrix.planes[0], matrix.dtype.itemsize
+        straddles = math.gcd(plane.row_stride, plane.column_stride) * size % 128 > 0
+        stride_bytes = min(max(plane.batch_strides[0] * size, matrix.number_bytes), 128)
+        return Copy(k_major, len(matrix.planes), matrix.number_bytes, 1, stride_bytes, straddles)
 
 
 def memory_seconds(bytes_: float, gpu: Gpu) -> float:

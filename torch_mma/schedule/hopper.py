@@ -66,8 +66,8 @@ def tilings(recipe: Recipe) -> Iterator[MmaOptions]:
 
 
 def has_enough_stages(options: MmaOptions, recipe: Recipe) -> bool:
-    """To hide the latency of loads. Deep stages are only worth having so few of if they save folds or waits."""
-    is_needlessly_deep = options.tiles.cta_tile.k > SWIZZLE_SPAN and not (recipe.split or recipe.gauss)
+    """To hide the latency of loads. Deep stages are only worth having so few of if they save folds."""
+    is_needlessly_deep = options.tiles.cta_tile.k > SWIZZLE_SPAN and not recipe.split
     return (options.stages or 0) >= 3 + is_needlessly_deep
 
 
@@ -88,11 +88,12 @@ def profile(options: MmaOptions, recipe: Recipe, widths: tuple[int, int], gpu: G
 
 
 def clusters(options: MmaOptions, rows: int, columns: int) -> list[tuple[int, int]]:
-    """For so many tiles: no cluster, and the pair that wastes the fewest tiles or else shares the larger operand."""
+    """For so many tiles: no cluster, and the pair that wastes the fewest tiles or else shares the larger operand.
+    Where they are equal, sharing A is the faster when L2 is short of bandwidth."""
     if rows == columns == 1:
         return [(1, 1)]
     cta = options.tiles.cta_tile
-    along_m = columns == 1 or (rows > 1 and (rows % 2 * columns, cta.m) <= (columns % 2 * rows, cta.n))
+    along_m = columns == 1 or (rows > 1 and (rows % 2 * columns, cta.m) < (columns % 2 * rows, cta.n))
     return [(1, 1), (2, 1) if along_m else (1, 2)]
 
 
@@ -206,6 +207,7 @@ def launch(problem: Problem, options: MmaOptions, recipe: Recipe, gpu: Gpu, gate
         *maps,
         *([out_map] if by_tma else [0] * 16),
         loaded_bytes,
+        int(out.bytes(problem.batch) > gpu.l2_bytes),
         *work.work_words(tiles, ceil_div(k, cta.k), problem.slices, axes, gate),
         *work.tile_order_words(rows, columns, BAND_ROWS // (cta.m * cluster_m)),
         *work.epilogue_words(problem, units[work.Track.OUT]),

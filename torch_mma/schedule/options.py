@@ -119,6 +119,8 @@ _FIELDS = {
     "stages": "[0-9]{1,9}",
     "cluster": "[0-9]{1,9}x[0-9]{1,9}",
     "split_k": "[0-9]{1,9}",
+    "route": "direct",
+    "matrices": "[0-9]{1,9}",
 }
 
 
@@ -133,7 +135,17 @@ class MmaOptions:
     stages: int | None = None  # None: as many as suit the dtype and the GPU
     cluster: tuple[int, int] = (1, 1)  # blocks along M and N that share their loads
     split_k: int = 1
+    direct: bool = False  # a Hopper macro takes 32-bit operands as they lie, as pairs of TF32 instructions
+    matrices: int = 1  # neighbours in a batch that share a block
     _node: torch.fx.Node | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def _is_tf32(self) -> bool:
+        return self.direct or self.macro._is_tf32
+
+    @property
+    def _uses_tma(self) -> bool:
+        return self.macro.is_hopper and not self.direct
 
     @property
     def is_operand_transposed(self) -> bool:
@@ -169,6 +181,8 @@ class MmaOptions:
             "stages": self.stages,
             "cluster": self.cluster != (1, 1) and f"{self.cluster[0]}x{self.cluster[1]}",
             "split_k": self.split_k != 1 and self.split_k,
+            "route": self.direct and "direct",
+            "matrices": self.matrices != 1 and self.matrices,
         }
         given = {name: value for name, value in fields.items() if value is not None and value is not False}
         return " ".join([self.macro.name, *(f"{name}={value}" for name, value in given.items())])
@@ -203,6 +217,8 @@ class MmaOptions:
             int(fields["stages"]) if "stages" in fields else None,
             (cluster_m, cluster_n),
             int(fields.get("split_k", 1)),
+            "route" in fields,
+            int(fields.get("matrices", 1)),
         )
         check_options(options)
         return options

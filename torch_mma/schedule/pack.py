@@ -19,6 +19,7 @@ from .launch import (
     axes_words,
     ceil_div,
     merge_axes,
+    next_power_of_two,
     round_up,
 )
 from .options import MacroType, MmaInputLayout, MmaOptions, Operand, is_k_major, layout_of
@@ -26,8 +27,11 @@ from .problem import Matrix, Plane, Problem
 from .recipe import Recipe, Route
 
 THREADS, RESIDENT_BLOCKS = 256, 3
-LONG_STRIP_THREADS, LONG_STRIP_DEPTH = 1024, 2048
-STRIP_BYTES = 64  # that a block reads side by side, when it must own whole rows that do not lie along memory
+SCALED_THREADS_PER_SM = 512  # which leaves each the registers for HELD_FLOATS
+HELD_FLOATS = 32  # that a thread keeps from finding its rows' peaks to packing them
+# A block must own whole scaled rows. If they do not lie along memory, it reads a strip of so many side by side.
+STRIP_ROWS = 8
+LONG_STRIP_BYTES, LONG_STRIP_DEPTH = 32, 3072
 MOST_ROWS_FOR_NARROW_COPIES = 512
 WITNESSES = 16
 GROUP = 8  # of K, that a thread packs at once
@@ -137,14 +141,15 @@ class _Job(NamedTuple):
     shared_bytes: int
 
 
-def _threads(problem: Problem, recipe: Recipe) -> int:
-    """Scaled rows are read twice. Long strips of them are only still in L2 by then if an SM works on one at a time."""
+def _has_long_strips(problem: Problem, recipe: Recipe) -> bool:
+    """Those are read twice, and are only still in L2 by then if they are narrow and an SM works on one at a time."""
     has_strips = recipe.scaled and not (problem.a.is_row_major and problem.b.is_row_major)
-    return LONG_STRIP_THREADS if has_strips and problem.a.columns >= LONG_STRIP_DEPTH else THREADS
+    return has_strips and problem.a.columns >= LONG_STRIP_DEPTH
 
 
-def pack(problem: Problem, options: MmaOptions, recipe: Recipe, workspace: Workspace) -> Packing:
-    threads = _threads(problem, recipe)
+def pack(problem: Problem, options: MmaOptions, recipe: Recipe, gpu: Gpu, workspace: Workspace) -> Packing:
+    is_long = _has_long_strips(problem, recipe)
+    threads = SCALED_THREADS_PER_SM if is_long else THREADS
     operands, jobs, record_words = [problem.a, problem.b], [], 0
     for i, (matrix, k_major, planes) in enumerate(plan_moves(problem, options.macro, options.operand_layout, recipe)):
         if not planes:
@@ -167,11 +172,13 @@ def pack(problem: Problem, options: MmaOptions, recipe: Recipe, workspace: Works
         launches.append(Launch(clear, ceil_div(words, THREADS), (record, words)))
     first, second = jobs[0], jobs[-1]
     config = Config.of(First=first.config, Second=second.config, kThreads=threads)
+    resident = SCALED_THREADS_PER_SM // threads if recipe.scaled else RESIDENT_BLOCKS
+    turns = sum(job.blocks for job in jobs)
     launches.append(
         Launch(
-            Kernel("gemm/pack.cuh", "Pack", config, threads, RESIDENT_BLOCKS if threads == THREADS else 1),
-            sum(job.blocks for job in jobs),
-            (*first.words, *second.words, first.blocks, record or 0, record_words),
+            Kernel("gemm/pack.cuh", "Pack", config, threads, resident),
+            min(turns, resident * gpu.sms) if recipe.scaled and not is_long else turns,
+            (*first.words, *second.words, first.blocks, turns, record or 0, record_words),
             max(job.shared_bytes for job in jobs),
         )
     )
@@ -218,8 +225,10 @@ def _job(
     axes[0] = Axis(across.size // vector_rows, tuple(vector_rows * stride for stride in across.strides))
     most_lanes = threads
     if rows_fastest:
-        most_lanes = threads * vector_rows * matrix.number_bytes // STRIP_BYTES if recipe.scaled else 8
-    lanes = _lanes(groups, most_lanes)
+        strip_rows = STRIP_ROWS if threads == THREADS else LONG_STRIP_BYTES // matrix.number_bytes
+        most_lanes = threads * vector_rows // strip_rows if recipe.scaled else 8
+    most_held = HELD_FLOATS // (GROUP * vector_rows * matrix.parts) if recipe.scaled else 1
+    lanes = _lanes(groups // most_held, most_lanes)
     groups_per_strip = groups if recipe.scaled else 2 * lanes
     if groups_per_strip < groups:
         along_k = Axis(ceil_div(groups, groups_per_strip), (0, 0, 0, 0, 0, groups_per_strip))
@@ -241,6 +250,7 @@ def _job(
         kKMajor=k_major,
         Index=work.index_type(strips),
         kLanesK=lanes,
+        kHeld=min(most_held, next_power_of_two(ceil_div(groups, lanes))),
         kRowsFastest=rows_fastest,
         kRowsAreBatches=vector_rows > 1 and across.strides[4] > 0,
         kRank=axes_rank(axes),

@@ -76,7 +76,7 @@ def _forced(problem: Problem, options: MmaOptions, precision: str, gauss: bool, 
     a, macro = problem.a, options.macro
 
     def fitted(gauss: bool) -> tuple[MmaOptions, Recipe]:
-        recipe = recipe_for(macro, a.dtype, (a.parts, problem.b.parts), precision, gauss)
+        recipe = recipe_for(macro, a.dtype, (a.parts, problem.b.parts), precision, gauss, options.direct)
         assert recipe
         layout = options.operand_layout or pack.layout_for(problem, recipe)
         if recipe.route is Route.CORES:
@@ -105,9 +105,9 @@ def _launches(
             problem = slices.sliced(problem, count, buffer)
         if recipe.route is Route.CORES:
             return cores.launch(problem, options, gpu, gate)
-        return (hopper if options.macro.is_hopper else warp_mma).launch(problem, options, recipe, gpu, gate)
+        return (hopper if options._uses_tma else warp_mma).launch(problem, options, recipe, gpu, gate)
 
-    packed, launches, flag = pack.pack(problem, options, recipe, workspace)
+    packed, launches, flag = pack.pack(problem, options, recipe, gpu, workspace)
     launches.append(product(packed, options, recipe, Gate.on(flag, raised=False) if flag else Gate()))
     if flag:
         launches.append(product(problem, *_for_wide_range(problem, precision, gpu), Gate.on(flag, raised=True)))
@@ -130,7 +130,8 @@ def _wide_range_schedule(
     if gpu.arch < 80:
         return cores.options_of(4, 4, 1, layout), Recipe(Route.CORES, torch.float32, *parts)
     recipe = Recipe(Route.DIRECT, torch.float32, *parts, split=precision == "highest")
-    return rules.fit(MmaBuilder(MacroType.AMPERE_16_8_8).layout(layout).build(), recipe, widths, gpu), recipe
+    builder = MmaBuilder(MacroType.HOPPER_64_64_16).direct() if gpu.arch == 90 else MmaBuilder(MacroType.AMPERE_16_8_8)
+    return rules.fit(builder.layout(layout).build(), recipe, widths, gpu), recipe
 
 
 def _describe(recipe: Recipe, gpu: Gpu) -> str:

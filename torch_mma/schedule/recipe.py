@@ -59,13 +59,13 @@ class Recipe(NamedTuple):
 
 
 def recipe_for(
-    macro: MacroType, dtype: torch.dtype, parts: tuple[int, int], precision: str, gauss: bool
+    macro: MacroType, dtype: torch.dtype, parts: tuple[int, int], precision: str, gauss: bool, direct: bool = False
 ) -> Recipe | None:
     """None if the macro cannot take this real dtype. `parts` is 1 or 2 for each operand."""
     if macro is MacroType.NO_MMA:
         return Recipe(Route.CORES, dtype, *parts)
     split = dtype is torch.float32 and precision == "highest"
-    if macro._is_tf32:
+    if direct or macro._is_tf32:
         return Recipe(Route.DIRECT, dtype, *parts, split) if dtype is torch.float32 else None
     has_bfloat16 = macro.is_ampere or macro.is_hopper
     planes = (3, 3) if gauss and parts == (2, 2) else parts
@@ -79,31 +79,41 @@ def recipe_for(
 def workers(options: MmaOptions) -> int:
     """Warps, or on Hopper consumer warpgroups."""
     cta, warp, _ = options.tiles
-    return cta.m // warp.m * (cta.n // warp.n)
+    return cta.m // warp.m * (cta.n // warp.n) * options.matrices
 
 
 def threads(options: MmaOptions) -> int:
-    return (workers(options) + options.macro.is_hopper) * options.macro._threads
+    return (workers(options) + options._uses_tma) * options.macro._threads
+
+
+def warps(options: MmaOptions) -> int:
+    """Those that multiply."""
+    return workers(options) * options.macro._threads // 32
 
 
 def accumulator_registers(options: MmaOptions, recipe: Recipe) -> int:
     warp = options.tiles.warp_tile
     piece = options.macro.output_registers if recipe.split else 0
-    return warp.m * warp.n // options.macro._threads * recipe.accumulators + piece
+    each = warp.m * warp.n // options.macro._threads
+    if options.macro.is_hopper and recipe.accumulators == 3:  # Gauss's sums take turns, and need a few to be combined
+        return 2 * each + 8
+    return each * recipe.accumulators + piece
 
 
 def accumulator_limit(options: MmaOptions) -> int:
     """What a thread's registers leave, beside addresses and operands. Hopper's consumers take the producer's."""
-    return 208 if options.macro.is_hopper else min(256, REGISTERS_PER_SM // threads(options)) - 32
+    return 208 if options._uses_tma else min(256, REGISTERS_PER_SM // threads(options)) - 32 * (1 + options.direct)
 
 
 def pitch(options: MmaOptions, operand: Operand, number_bytes: int) -> int:
-    """Numbers from one line of an mma.sync tile to the next. 32-bit lines are padded, against bank conflicts."""
+    """Numbers from one line of a copied tile to the next. 32-bit lines are padded, against bank conflicts."""
     cta = options.tiles.cta_tile
     k_major = options.operand_layout is None or is_k_major(options.operand_layout, operand)
     length = cta.k if k_major else cta.m if operand is Operand.A else cta.n
-    if not options.macro._is_tf32:
+    if not options._is_tf32:
         return length
+    if options.direct and operand is Operand.B:  # neighbouring threads read different rows, 16 bytes of K each
+        return length + k_major * 16 // number_bytes
     return length + 4 if k_major or number_bytes == 8 else length | 8
 
 
@@ -112,11 +122,22 @@ def stage_bytes(options: MmaOptions, recipe: Recipe, widths: tuple[int, int] = (
     cta, total = options.tiles.cta_tile, 0
     for operand, rows, planes, width in zip((Operand.A, Operand.B), cta, (recipe.planes_a, recipe.planes_b), widths):
         k_major = options.operand_layout is None or is_k_major(options.operand_layout, operand)
-        if options.macro.is_hopper:
+        if options._uses_tma:
             total += (rows if k_major else round_up(rows, SWIZZLE_SPAN)) * cta.k * (1 if recipe.gauss else planes)
         else:
             total += (rows if k_major else cta.k) * pitch(options, operand, width * recipe.element.itemsize) * planes
-    return total * recipe.element.itemsize
+    return options.matrices * _staggered(total * recipe.element.itemsize, options.matrices)
+
+
+def strip_bytes(options: MmaOptions, recipe: Recipe) -> int:
+    """Of the results that a warp stages (warp_store.cuh), in 16-byte stores."""
+    floats = 16 * (options.tiles.warp_tile.n | 8) * min(recipe.accumulators, 2)
+    return _staggered(4 * floats, min(options.matrices, 8))
+
+
+def _staggered(bytes_: int, count: int) -> int:
+    """Padded so that `count` of them in a row spread evenly over the banks."""
+    return bytes_ if count == 1 else round_up(bytes_, 128) + 128 // count
 
 
 def run_steps(options: MmaOptions, recipe: Recipe, steps: int) -> int:
@@ -130,8 +151,9 @@ def run_steps(options: MmaOptions, recipe: Recipe, steps: int) -> int:
 
 
 def shared_bytes(options: MmaOptions, recipe: Recipe, stages: int, stage: int) -> int:
-    if not options.macro.is_hopper:
-        result_strip = 16 * (options.tiles.warp_tile.n | 8) * 4 * min(recipe.accumulators, 2)
-        return max(stages * stage, workers(options) * result_strip)
+    if not options._uses_tma:
+        _, n, k = options.tiles.cta_tile
+        split_b = options.direct * n * round_up(4 * k * recipe.planes_b * (1 + recipe.split), 2 * SWIZZLE_SPAN)
+        return max(split_b + stages * stage, warps(options) * strip_bytes(options, recipe))
     barriers, store_buffers = 16 * stages, workers(options) * 4 * STORE_BUFFERS * 16 * 128
     return stages * stage + barriers + store_buffers

@@ -10,14 +10,16 @@ from .options import GemmTile, MacroType, MatMulTileOptions, MmaOptions
 from .recipe import SPLIT_RUN, SWIZZLE_SPAN, Recipe, Route, recipe_for
 
 MAX_SLICES = 4096
+MOST_DIRECT_DEPTH = 32  # of a Hopper stage: deeper ones outgrow the registers, and the tensor cores' accuracy
 _MOST_SHARED_BYTES = max(gpu.shared_bytes for gpu in TYPICAL_GPUS.values())
 
 
-def default_tiles(macro: MacroType, shallow: bool = False) -> MatMulTileOptions:
+def default_tiles(macro: MacroType, shallow: bool = False, direct: bool = False) -> MatMulTileOptions:
     """Tiles whose accumulators fit in every dtype. `shallow` ones also fit the smallest shared memory."""
     instruction = macro.instruction_tile
     if macro.is_hopper:
-        return MatMulTileOptions(GemmTile(128, instruction.n, 64), GemmTile(64, instruction.n, 64), instruction)
+        m, k = (64, 16) if direct else (128, 64)
+        return MatMulTileOptions(GemmTile(m, instruction.n, k), GemmTile(64, instruction.n, k), instruction)
     if macro._is_tf32:
         return MatMulTileOptions(GemmTile(64, 64, 16), GemmTile(32, 32, 16), instruction)
     k = 64 if macro.is_ampere and not shallow else 32  # with 64, cp.async moves whole cache lines
@@ -32,15 +34,28 @@ def check_options(options: MmaOptions) -> None:
     _check_divides("warp tile", warp, "cta tile", cta)
     if not 1 <= options.split_k <= MAX_SLICES:
         raise ValueError(f"split_k must be from 1 to {MAX_SLICES}, not {options.split_k}")
-    if options.cluster not in ((1, 1), (2, 1), (1, 2))[: 3 if macro.is_hopper else 1]:
-        raise ValueError(f"cluster must be 1x1, or with a Hopper macro 2x1 or 1x2, not {options.cluster}")
+    if options.cluster not in ((1, 1), (2, 1), (1, 2))[: 3 if options._uses_tma else 1]:
+        raise ValueError(f"cluster must be 1x1, or with a Hopper macro fed by TMA 2x1 or 1x2, not {options.cluster}")
+    if options.direct and not macro.is_hopper:
+        raise ValueError(f"route=direct needs a Hopper macro, not {macro.name}; before Hopper, use AMPERE_16_8_8")
+    if options.matrices not in (1, 2, 4, 8, 16):
+        raise ValueError(f"matrices must be 1, 2, 4, 8 or 16, not {options.matrices}")
+    if options.matrices > 1 and not (macro._is_tf32 and cta[:2] == warp[:2] and options.split_k == 1):
+        raise ValueError(
+            "several matrices in a block need AMPERE_16_8_8, one warp tile in the cta tile, and no split_k"
+        )
     if macro is MacroType.NO_MMA:
         is_block = cta[:2] == warp[:2] and {cta.m, cta.n} <= {1, 2, 4, 8} and warp.k == 1 and 32 % cta.k == 0
         if not is_block or options.stages is not None:
             raise ValueError("NO_MMA takes no stages, and tiles MxNxL and MxNx1 that divide 8x8x32")
         return
 
-    if macro.is_hopper:
+    if options.direct and (warp.m != instruction.m or cta.n != instruction.n or cta.k > MOST_DIRECT_DEPTH):
+        raise ValueError(
+            f"route=direct needs warp tiles of {instruction.m}x{instruction.n}, one above another, "
+            f"and a k of at most {MOST_DIRECT_DEPTH}, not {warp} in {cta}"
+        )
+    if options._uses_tma:
         if resources.workers(options) > 2:
             raise ValueError(
                 f"too many threads: a Hopper cta tile holds at most 2 warp tiles, not {resources.workers(options)}"
@@ -59,7 +74,7 @@ def check_options(options: MmaOptions) -> None:
         raise ValueError(f"stages must be at least 2, not {options.stages}")
     if (macro.is_volta or macro.is_turing) and options.stages not in (None, 2):
         raise ValueError(f"{macro.name} has no cp.async, so stages must be 2, not {options.stages}")
-    real = Recipe(Route.DIRECT, torch.float32) if macro._is_tf32 else Recipe(Route.PLANES, torch.float16)
+    real = Recipe(Route.DIRECT, torch.float32) if options._is_tf32 else Recipe(Route.PLANES, torch.float16)
     _check_fits(options, real, (1, 1), _MOST_SHARED_BYTES, "any GPU")
 
 
@@ -73,8 +88,10 @@ def check_gpu(options: MmaOptions, gpu: Gpu) -> None:
 def check_dtype(options: MmaOptions, dtype: torch.dtype) -> None:
     """Double precision passes here, because it never reaches a macro."""
     real = dtype.to_real()
-    if real is not torch.float64 and recipe_for(options.macro, real, (1, 1), "high", False) is None:
-        raise ValueError(f"options: {options.macro.name} cannot multiply {dtype}")
+    if real is not torch.float64 and recipe_for(options.macro, real, (1, 1), "high", False, options.direct) is None:
+        raise ValueError(
+            f"options: {options.macro.name}{' with route=direct' * options.direct} cannot multiply {dtype}"
+        )
 
 
 def fit(options: MmaOptions, recipe: Recipe, widths: tuple[int, int], gpu: Gpu) -> MmaOptions:
@@ -87,7 +104,7 @@ def fit(options: MmaOptions, recipe: Recipe, widths: tuple[int, int], gpu: Gpu) 
     if options.stages is not None:
         return options
     stage = resources.stage_bytes(options, recipe, widths)
-    if options.macro.is_hopper:
+    if options._uses_tma:
         wanted = 16  # a block has its SM to itself
     else:
         wanted = 2 if not options.macro.is_ampere else 4 if 4 * stage <= gpu.shared_bytes // 3 else 3

@@ -6,16 +6,18 @@ import torch
 
 from . import cost, work
 from .gpu import Gpu
-from .launch import Axis, Config, Kernel, Launch, Workspace, axes_rank, axes_words, ceil_div, round_up
+from .launch import VECTOR_BYTES, Axis, Config, Kernel, Launch, Workspace, axes_rank, axes_words, ceil_div, round_up
 from .problem import Matrix, Plane, Problem
 from .work import Track
 
 THREADS = 256
+ROUND = 8  # slices that a thread loads at once
+MOST_ITEMS_FOR_MANY_LANES = 4096
 
 # Prices (see cost.py).
 JOIN_SECONDS = 9.55e-07
-ROUND_SECONDS = 2.15e-07  # for four slices in one lane
-SHUFFLE_SECONDS = 1.32e-07
+ROUND_SECONDS = 3e-07
+LANE_SECONDS = 1.32e-07  # for each doubling of the lanes
 PASSES = 1.14  # over the buffer, at memory speed
 
 
@@ -24,14 +26,15 @@ def workspace_bytes(traffic: cost.Traffic, slices: int) -> int:
 
 
 def seconds(traffic: cost.Traffic, slices: int, gpu: Gpu) -> float:
-    lanes = _lanes(slices)
-    latency = JOIN_SECONDS + slices / (4 * lanes) * ROUND_SECONDS + math.log2(lanes) * SHUFFLE_SECONDS
-    return latency + cost.memory_seconds(PASSES * workspace_bytes(traffic, slices) + traffic.output_bytes, gpu)
+    bytes_ = workspace_bytes(traffic, slices)
+    lanes = _lanes(slices, bytes_ // (slices * VECTOR_BYTES))
+    latency = JOIN_SECONDS + ceil_div(slices, ROUND * lanes) * ROUND_SECONDS + math.log2(lanes) * LANE_SECONDS
+    return latency + cost.memory_seconds(PASSES * bytes_ + traffic.output_bytes, gpu)
 
 
-def _lanes(slices: int) -> int:
-    """How many threads share the sum of one result."""
-    return 32 if slices >= 128 else 4 if slices >= 12 else 1
+def _lanes(slices: int, items: int) -> int:
+    """How many threads share the sum of one vector of results."""
+    return 1 if slices <= ROUND else 4 if slices <= 4 * ROUND or items > MOST_ITEMS_FOR_MANY_LANES else 32
 
 
 def buffer_for(problem: Problem, slices: int, workspace: Workspace) -> Matrix:
@@ -68,11 +71,12 @@ def join(problem: Problem, slices: int, buffer: Matrix) -> Launch:
         ),
     ]
     items = math.prod(axis.size for axis in axes)
-    lanes = _lanes(slices)
+    lanes = _lanes(slices, items)
     config = Config.of(
         Out=work.epilogue_config(finished, columns),
         Index=work.index_type(items),
         kLanes=lanes,
+        kRound=ROUND,
         kRank=axes_rank(axes),
         kThreads=THREADS,
     )
@@ -85,5 +89,8 @@ def join(problem: Problem, slices: int, buffer: Matrix) -> Launch:
         *work.epilogue_words(finished),
     )
     return Launch(
-        Kernel("gemm/core_gemm.cuh", "JoinSlices", config, THREADS), ceil_div(items * lanes, THREADS), arguments
+        Kernel("gemm/core_gemm.cuh", "JoinSlices", config, THREADS),
+        ceil_div(items * lanes, THREADS),
+        arguments,
+        VECTOR_BYTES * THREADS * (lanes > 1),
     )

@@ -1,4 +1,4 @@
-"""Schedules of csrc/gemm/warp_gemm.cuh, the mma.sync loop: which tiles to try, what each costs, and its launch."""
+"""Schedules of csrc/gemm/warp_gemm.cuh: which mma.sync tiles to try, what each costs, and its launch."""
 
 import functools
 import math
@@ -27,6 +27,8 @@ TILE_CYCLES = 56.3
 RESULT_CYCLES = 2.68
 SCALE_CYCLES = 8.41
 STORE_CYCLES = 1.6
+MATRIX_CYCLES = 50.0  # more, for each of several matrices in a block
+MATRIX_RESULT_CYCLES = 1.0
 # of L1 and memory,
 SHARED_BYTES_PER_CYCLE = 326.0  # far above the real rate, because MMA_CYCLES pays for most reads of fragments
 LINE_CYCLES = 1.49  # for each cache line that a copy touches
@@ -81,6 +83,16 @@ _TF32_TILES = (
     (16, 16, 16, 16, 16),
     (64, 8, 32, 16, 8),
 )
+# A warp's M and N, then how many matrices share a block, and its stages.
+_BATCH_TILES = (
+    (16, 32, 16, 3),
+    (16, 64, 8, 3),
+    (32, 32, 8, 3),
+    (32, 32, 4, 3),
+    (16, 16, 16, 3),
+    (16, 16, 8, 3),
+    (16, 8, 16, 3),
+)
 _NARROW_MACROS = {
     MacroType.TURING_16_16_16: MacroType.TURING_16_8_16,
     MacroType.AMPERE_16_16_16: MacroType.AMPERE_16_8_16,
@@ -97,8 +109,16 @@ def tilings(macro: MacroType, recipe: Recipe) -> Iterator[MmaOptions]:
             # Only complex numbers gain from its depth, and for them a third block on the SM beats a third stage.
             if _is_rolled(options, recipe):
                 yield replace(options, stages=2)
-        elif warp_n % chosen.instruction_tile.n == 0 and _registers(options, recipe) <= 256:
+        elif warp_n % chosen.instruction_tile.n == 0 and registers(options, recipe) <= 256:
             yield options
+
+
+def batch_tilings() -> Iterator[MmaOptions]:
+    """For operands whose contiguous axis is the batch."""
+    macro = MacroType.AMPERE_16_8_8
+    for m, n, matrices, stages in _BATCH_TILES:
+        tile = GemmTile(m, n, macro.instruction_tile.k)
+        yield MmaOptions(macro, MatMulTileOptions(tile, tile, macro.instruction_tile), stages=stages, matrices=matrices)
 
 
 def _is_rolled(options: MmaOptions, recipe: Recipe) -> bool:
@@ -107,27 +127,30 @@ def _is_rolled(options: MmaOptions, recipe: Recipe) -> bool:
     return recipe.split and (options.macro.is_volta or is_crowded)
 
 
-def _registers(options: MmaOptions, recipe: Recipe) -> int:
+def registers(options: MmaOptions, recipe: Recipe) -> int:
     """What a thread needs so as not to spill."""
     cta, warp, instruction = options.tiles
     macro, repeats = options.macro, warp.n // instruction.n
+    if options.direct:  # a warp holds its rows of the whole stage
+        fragments = cta.k // 2 * recipe.planes_a * (1 + recipe.split)
+        return min(round_up(resources.accumulator_registers(options, recipe) + fragments + 24, 8), 256)
     fragments = 2 * macro.a_registers * recipe.planes_a + repeats * macro.b_registers * recipe.planes_b
-    registers = resources.accumulator_registers(options, recipe) + 48
-    registers += fragments * recipe.element.itemsize // 4 * (2 if recipe.split else 1)
+    count = resources.accumulator_registers(options, recipe) + 48
+    count += fragments * recipe.element.itemsize // 4 * (2 if recipe.split else 1)
     if not macro.is_ampere:  # copies go through registers, and need fewer addresses
         staged = (cta.m * recipe.planes_a + cta.n * recipe.planes_b) * cta.k // (2 * resources.threads(options))
-        registers += staged + (8 if macro.is_volta else -16)
+        count += staged + (8 if macro.is_volta else -16)
     elif macro._is_tf32 and _is_rolled(options, recipe) and options.stages == 2:  # for a third block on the SM
-        registers -= 16
-    return round_up(registers, 8)
+        count -= 16
+    return round_up(count, 8)
 
 
 @functools.lru_cache(maxsize=4096)
-def _occupancy(options: MmaOptions, recipe: Recipe, widths: tuple[int, int], gpu: Gpu) -> tuple[int, int]:
+def occupancy(options: MmaOptions, recipe: Recipe, widths: tuple[int, int], gpu: Gpu) -> tuple[int, int]:
     """A block's shared bytes, and how many blocks an SM holds."""
     assert options.stages
     shared = resources.shared_bytes(options, recipe, options.stages, resources.stage_bytes(options, recipe, widths))
-    return shared, max(1, gpu.resident_blocks(resources.threads(options), _registers(options, recipe), shared))
+    return shared, max(1, gpu.resident_blocks(resources.threads(options), registers(options, recipe), shared))
 
 
 class Profile(NamedTuple):
@@ -140,6 +163,7 @@ class Profile(NamedTuple):
     warps: int
     shared_cycles: float
     issue_cycles: float
+    step_latency: float  # beside that of its instructions' issue
 
 
 def best_rate(recipe: Recipe, gpu: Gpu) -> float:
@@ -150,20 +174,22 @@ def best_rate(recipe: Recipe, gpu: Gpu) -> float:
 def profile(options: MmaOptions, recipe: Recipe, widths: tuple[int, int], gpu: Gpu) -> Profile:
     cta, warp, instruction = options.tiles
     is_direct, size, warps = recipe.route is Route.DIRECT, recipe.element.itemsize, resources.workers(options)
-    multiply_adds = cta.m * cta.n * cta.k // recipe.depth_factor * recipe.products
+    multiply_adds = options.matrices * cta.m * cta.n * cta.k // recipe.depth_factor * recipe.products
     tensor = multiply_adds / best_rate(recipe, gpu)
     fragments = warps * cta.k * (warp.m * recipe.planes_a + warp.n * recipe.planes_b)
-    shared = (fragments + cta.k * (cta.m * recipe.planes_a + cta.n * recipe.planes_b)) * size / SHARED_BYTES_PER_CYCLE
+    copied = options.matrices * cta.k * (cta.m * recipe.planes_a + cta.n * recipe.planes_b)
+    shared = (fragments + copied) * size / SHARED_BYTES_PER_CYCLE
     issue = multiply_adds / (128 * instruction.k) * MMA_CYCLES
     issue += is_direct * fragments / 32 * SPLIT_CYCLES
-    folds = cta.m * cta.n * recipe.accumulators * cta.k / (instruction.k * recipe.depth_factor) / 32
+    folds = options.matrices * cta.m * cta.n * recipe.accumulators * cta.k / (instruction.k * recipe.depth_factor) / 32
     issue += recipe.split * folds * FOLD_CYCLES
-    return Profile(options, recipe, tensor, _occupancy(options, recipe, widths, gpu)[1], warps, shared, issue)
+    latency = STEP_LATENCY_CYCLES + LONE_TENSOR_WEIGHT * tensor * 4 / warps
+    return Profile(options, recipe, tensor, occupancy(options, recipe, widths, gpu)[1], warps, shared, issue, latency)
 
 
 def seconds(profile: Profile, traffic: cost.Traffic, gpu: Gpu, copies: list[cost.Copy], slices: int) -> float:
-    options, recipe, tensor, resident, warps, shared, issue = profile
-    tile_m, tile_n, tile_k = options.tiles.cta_tile
+    options, recipe, tensor, resident, warps, shared, issue, lone_step = profile
+    (tile_m, tile_n, tile_k), matrices = options.tiles.cta_tile, options.matrices
     batches, m, n, depth = traffic[:4]
     rows, columns, steps = ceil_div(m, tile_m), ceil_div(n, tile_n), ceil_div(depth, tile_k * slices)
     height, width, deep = m / rows, n / columns, min(depth, tile_k)  # of the average tile
@@ -173,33 +199,34 @@ def seconds(profile: Profile, traffic: cost.Traffic, gpu: Gpu, copies: list[cost
         (copies[0], tile_m, height, rows),
         (copies[1], tile_n, width, columns),
     ):
-        lines, length = (used, deep) if k_major else (deep, used)
+        lines, length = (used * deep, matrices) if matrices > 1 else (used, deep) if k_major else (deep, used)
         ragged = min(1, (used < tile) / count + (depth % tile_k > 0) / steps)
-        instructions = planes * tile * tile_k / (32 * vector)
+        instructions = matrices * planes * tile * tile_k / (32 * vector)
         issue += instructions * ragged * RAGGED_COPY_CYCLES
         shared += instructions * NARROW_COPY_CYCLES * (vector * number_bytes < 16)
         shared += planes * lines * (length * stride / 128 + 0.5 + straddles * STRADDLE_WEIGHT) * LINE_CYCLES
         shared += planes * lines * length * GATHER_CYCLES * (stride >= 32)
         feed += planes * lines * length * min(stride, 32)
-        pieces += planes * lines * (count > 1 if not k_major else steps * slices > 1)
+        pieces += planes * lines * (matrices > 1 or (steps * slices > 1 if k_major else count > 1))
     step = cost.blend(cost.blend(tensor, shared, UNIT_OVERLAP), issue, UNIT_OVERLAP)
 
     if slices == 1:
         out_bytes, planes, vector = traffic.out_number_bytes, traffic.out_planes, min(traffic.out_vector, 4)
     else:
         out_bytes, planes, vector = 4 * traffic.parts, 1, 2
-    results = min(round_up(m, 16), tile_m) * tile_n / 32
+    results = matrices * min(round_up(m, 16), tile_m) * tile_n / 32
     end = results * (planes / vector * STORE_CYCLES + traffic.parts * RESULT_CYCLES + recipe.scaled * SCALE_CYCLES)
     end += warps * TILE_CYCLES + height * width * traffic.scatter_cycles * (slices == 1)
-    lone_step = STEP_LATENCY_CYCLES + LONE_WARP_WEIGHT * issue / warps
-    lone_step += LONE_TENSOR_WEIGHT * tensor * 4 / warps
-    lone_step = cost.blend(lone_step, traffic.load_cycles * LOAD_WEIGHT / ((options.stages or 2) - 1), UNIT_OVERLAP)
+    end += (matrices > 1) * (warps * MATRIX_CYCLES + results * MATRIX_RESULT_CYCLES)
+    lone_step += LONE_WARP_WEIGHT * issue / warps
+    ahead = (options.stages or 2) - (not options.direct)
+    lone_step = cost.blend(lone_step, traffic.load_cycles * LOAD_WEIGHT / ahead, UNIT_OVERLAP)
     latency = steps * lone_step + TILE_LATENCY_CYCLES + traffic.load_cycles * FIRST_LOAD_WEIGHT
     latency += LONE_WARP_WEIGHT * end / warps
     busy = steps * step + end
     read = traffic.input_bytes * (1 + SHORT_READ_BYTES * pieces / feed)
-    feed = steps * feed + height * width * planes * out_bytes
-    blocks = batches * rows * columns * slices
+    feed = steps * feed + matrices * height * width * planes * out_bytes
+    blocks = ceil_div(batches, matrices) * rows * columns * slices
     demand = cost.Demand(blocks, resident, busy, latency, feed, read, traffic.written_bytes(slices))
     overlaps = BLOCK_OVERLAP, READ_OVERLAP, WRITE_OVERLAP
     if _starts_late(options, recipe, gpu, blocks, resident, steps):
@@ -228,7 +255,7 @@ def launch(problem: Problem, options: MmaOptions, recipe: Recipe, gpu: Gpu, gate
 
     def source(operand: Operand, matrix: Matrix) -> Config:
         k_major = is_k_major(options.operand_layout, operand)
-        vector = matrix.vector(k_major)
+        vector = matrix.vector(k_major) if options.matrices == 1 else 1
         load = macro._has_ldmatrix and ld_matrix(macro, options.operand_layout, operand)
         return work.source_config(
             matrix,
@@ -243,7 +270,8 @@ def launch(problem: Problem, options: MmaOptions, recipe: Recipe, gpu: Gpu, gate
             kTranspose=load is LoadStoreOpType.LD_MATRIX_TRANSPOSE,
         )
 
-    shared, resident = _occupancy(options, recipe, (problem.a.width, problem.b.width), gpu)
+    widths = problem.a.width, problem.b.width
+    shared, resident = occupancy(options, recipe, widths, gpu)
     config = work.product_config(
         problem,
         axes,
@@ -254,14 +282,17 @@ def launch(problem: Problem, options: MmaOptions, recipe: Recipe, gpu: Gpu, gate
         kTileM=cta.m,
         kTileN=cta.n,
         kTileK=cta.k,
-        kWarpM=warp.m,
+        kWarpM=warp.m * resources.workers(options) // resources.warps(options),
         kWarpN=warp.n,
         kMacroN=instruction.n,
         kStages=options.stages,
-        kAsync=macro.is_ampere,
+        kAsync=macro.is_ampere or macro.is_hopper,
         kSplit=recipe.split,
         kOneGroupAtOnce=_is_rolled(options, recipe),
         kRunSteps=resources.run_steps(options, recipe, ceil_div(k, cta.k * problem.slices)),
+        kMatrices=options.matrices,
+        kStagePitch=resources.stage_bytes(options, recipe, widths) // options.matrices,
+        kStripPitch=resources.strip_bytes(options, recipe),
         kSharedBytes=shared,
     )
     arguments = (
@@ -272,10 +303,11 @@ def launch(problem: Problem, options: MmaOptions, recipe: Recipe, gpu: Gpu, gate
         *work.tile_order_words(rows, columns, max(BAND_ROWS // cta.m, 1)),
         *work.epilogue_words(problem),
     )
-    family = "Direct" if macro._is_tf32 else "Ampere" if macro.is_ampere else "Turing" if macro.is_turing else "Volta"
+    family = ("Hopper" * options.direct + "Direct") if options._is_tf32 else macro.name.partition("_")[0].title()
     kernel = Kernel("gemm/warp_gemm.cuh", f"{family}Gemm", config, resources.threads(options), resident)
     if gate.mode:  # its blocks loop over tiles, which takes more registers
-        kernel = kernel._replace(resident_blocks=min(resident, 2))
-        return Launch(kernel, min(tiles, gpu.sms * resident), arguments, shared)
-    is_late = _starts_late(options, recipe, gpu, tiles, resident, ceil_div(k, cta.k * problem.slices))
-    return Launch(kernel, tiles, arguments, shared, may_start_early=not is_late)
+        resident = min(resident, 2 + options.direct)
+        return Launch(kernel._replace(resident_blocks=resident), min(tiles, gpu.sms * resident), arguments, shared)
+    blocks = ceil_div(batches, options.matrices) * rows * columns
+    is_late = _starts_late(options, recipe, gpu, blocks, resident, ceil_div(k, cta.k * problem.slices))
+    return Launch(kernel, blocks, arguments, shared, may_start_early=not is_late)

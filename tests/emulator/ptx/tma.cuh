@@ -20,7 +20,6 @@ void tma_store_wait(u32 pending);
 namespace torch_mma::ptx {
 
 using emulator::tma_multicast;
-using emulator::tma_store;
 
 inline bool elect_one() { return thread_index() % kWarpSize == 0; }
 
@@ -28,6 +27,10 @@ inline void tma_prefetch_map(const TensorMap&) {}
 
 inline void tma_load(void* target, const TensorMap& map, u64* barrier, int x, int y, int z) {
   tma_multicast(target, map, barrier, x, y, z, 1 << emulator::cluster_rank());
+}
+
+inline void tma_store(const TensorMap& map, const void* source, int x, int y, int z, bool = false) {
+  emulator::tma_store(map, source, x, y, z);
 }
 
 template <int kPending>

@@ -10,6 +10,7 @@ struct Wgmma {
   u64 a, b;
   int n, sign;
   bool is_half, k_major_a, k_major_b, accumulate;
+  const u32* tf32_a = nullptr;  // in place of `a`
 };
 
 void wgmma(const Wgmma& product);
@@ -45,6 +46,11 @@ void wgmma(float (&d)[kCount], u64 a, u64 b, bool accumulate) {
   static_assert(kSame<Element, Half> || kSame<Element, BFloat16>, "wgmma takes 16-bit floats");
   static_assert(kSign == 1 || kSign == -1, "wgmma scales by 1 or -1");
   emulator::wgmma({d, a, b, 2 * kCount, kSign, kSame<Element, Half>, kKMajorA, kKMajorB, accumulate});
+}
+
+template <int kSign, int kCount>
+void wgmma_tf32(float (&d)[kCount], const u32 (&a)[4], u64 b, bool accumulate) {
+  emulator::wgmma({d, 0, b, 2 * kCount, kSign, false, true, true, accumulate, a});
 }
 
 }  // namespace torch_mma::ptx

@@ -139,15 +139,39 @@ struct Matrix {
   }
 };
 
-void multiply_m64(const Wgmma& product, float* const* d) {
-  static u16 elements[16 * (16 + 256)];  // this warp's rows of A, then B
+// Reads this warp's rows of A, then B, and returns their depth.
+int read_operands(const Wgmma* const* lanes, double* values) {
+  const Wgmma& product = *lanes[0];
+  const Matrix b(product.b, product.k_major_b);
+  if (!product.tf32_a) {
+    static u16 elements[16 * (16 + 256)];
+    Matrix(product.a, product.k_major_a).read(self->index / kWarpSize % 4 * 16, 16, 16, 1, elements);
+    b.read(0, product.n, 1, product.n, elements + 16 * 16);
+    decode(elements, product.is_half ? Format::kHalf : Format::kBFloat16, 16 * (16 + product.n), values);
+    return 16;
+  }
+  static u32 words[8 * (16 + 256)];
+  for (int lane = 0; lane < kWarpSize; lane++) {
+    for (int i = 0; i < 4; i++) words[(lane / 4 + i % 2 * 8) * 8 + lane % 4 + i / 2 * 4] = lanes[lane]->tf32_a[i];
+  }
+  for (int n = 0; n < product.n; n++) {
+    for (int k = 0; k < 8; k++) memcpy(&words[16 * 8 + k * product.n + n], b.chunk(n, k / 4 * 8) + k % 4 * 2, 4);
+  }
+  decode(words, Format::kTf32, 8 * (16 + product.n), values);
+  return 8;
+}
+
+void multiply_m64(const Wgmma* const* lanes) {
   static double values[16 * (16 + 256)];
-  Matrix(product.a, product.k_major_a).read(self->index / kWarpSize % 4 * 16, 16, 16, 1, elements);
-  Matrix(product.b, product.k_major_b).read(0, product.n, 1, product.n, elements + 16 * 16);
-  decode(elements, product.is_half ? Format::kHalf : Format::kBFloat16, 16 * (16 + product.n), values);
-  for (int i = 0; i < 16 * 16; i++) values[i] *= product.sign;
-  for (int lane = 0; lane < kWarpSize && !product.accumulate; lane++) memset(d[lane], 0, product.n / 2 * sizeof(float));
-  multiply(values, values + 16 * 16, 16, product.n, d);
+  const Wgmma& product = *lanes[0];
+  const int depth = read_operands(lanes, values);
+  for (int i = 0; i < 16 * depth; i++) values[i] *= product.sign;
+  float* d[kWarpSize];
+  for (int lane = 0; lane < kWarpSize; lane++) {
+    d[lane] = lanes[lane]->d;
+    if (!product.accumulate) memset(d[lane], 0, product.n / 2 * sizeof(float));
+  }
+  multiply(values, values + 16 * depth, depth, product.n, d);
 }
 
 }  // namespace
@@ -204,13 +228,13 @@ void wgmma_wait(u32 pending) {
     }
     for (size_t i = 0; i < lanes[0]->due; i++) {
       const Wgmma& first = lanes[0]->products.work[i];
-      float* d[kWarpSize];
+      const Wgmma* products[kWarpSize];
       for (int lane = 0; lane < kWarpSize; lane++) {
         const Wgmma& product = lanes[lane]->products.work[i];
         if (product.a != first.a || product.b != first.b) fail("the lanes of a warp gave wgmma different descriptors");
-        d[lane] = product.d;
+        products[lane] = &product;
       }
-      multiply_m64(first, d);
+      multiply_m64(products);
     }
   });
   own.products.drop(own.due);

@@ -34,6 +34,13 @@ struct Algebra {
     if (sum == 2) imag = fmaf(4, piece, imag);
   }
 
+  // Gauss's sums may also be added whole, in turn: s0 to `real`, then s1 and s2 to `imag`. This follows each.
+  static TORCH_MMA_DEVICE void end_sweep(int sum, float& real, float& imag) {
+    const float s0 = real, s1 = imag;
+    if (sum == 1) real = s0 - s1, imag = -0.25f * (s0 + s1);
+    if (sum == 2) imag *= 4;
+  }
+
   // The result, from `kCount` accumulators that hold either whole sums or the folded parts.
   template <int kCount, class Accumulator>
   static TORCH_MMA_DEVICE Complex<float> result(Accumulator accumulator) {

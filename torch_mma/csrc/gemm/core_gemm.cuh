@@ -6,6 +6,7 @@
 #include <gemm/algebra.cuh>
 #include <gemm/epilogue.cuh>
 #include <gemm/strided.cuh>
+#include <ptx/barrier.cuh>
 #include <ptx/warp.cuh>
 
 namespace torch_mma {
@@ -145,28 +146,49 @@ struct JoinSlices {
     Epilogue<typename Config::Out> epilogue;
   };
 
+  // Neighbouring threads take neighbouring items, to read whole lines, so an item's lanes meet in shared memory.
   static TORCH_MMA_DEVICE void run(const Params& params) {
-    for_each_item<Config::kThreads, kLanes>(params.items, [&](i64 item, int lane, bool is_spare) {
-      const Place place = params.axes.template locate<typename Config::Index>(item);
-      ptx::await_previous_kernel();
-      float total[4] = {};
-#pragma unroll 4
-      for (int slice = lane; slice < params.slice_count; slice += kLanes) {
+    constexpr int kItems = Config::kThreads / kLanes;
+    const u32 thread = ptx::thread_index(), lane = thread / kItems;
+    const i64 item = i64{ptx::block_index()} * kItems + thread % kItems;
+    const Place place = params.axes.template locate<typename Config::Index>(smaller(item, params.items - 1));
+    ptx::await_previous_kernel();
+    Floats total = {};
+#pragma unroll 1
+    for (int first = lane; first < params.slice_count; first += Config::kRound * kLanes) {
+      Floats pieces[Config::kRound] = {};  // their loads are in flight together
+#pragma unroll
+      for (int i = 0, slice = first; i < Config::kRound; i++, slice += kLanes) {
         const float* source = params.slices + slice * params.slice_stride + place[kA];
-        const auto piece = ptx::load_cache_global(reinterpret_cast<const Vector<float, 4>*>(source));
-#pragma unroll
-        for (int i = 0; i < 4; i++) total[i] += piece[i];
+        if (slice < params.slice_count) pieces[i] = ptx::load_cache_global(reinterpret_cast<const Floats*>(source));
       }
-      Complex<float> results[kColumns];
 #pragma unroll
-      for (int n = 0; n < kColumns; n++) {
-        const auto x = Complex<float>{sum_lanes<kLanes>(total[n * kParts]),
-                                      kParts == 2 ? sum_lanes<kLanes>(total[n * kParts + kParts - 1]) : 0};
-        results[n] = params.epilogue.finish(x, place, place[kRow], place[kColumn] + n);
-      }
-      if (lane == 0 && !is_spare)
-        params.epilogue.store(results, params.epilogue.corner(place, place[kRow], place[kColumn]), 0, 0);
-    });
+      for (const Floats& piece : pieces) add(total, piece);
+    }
+    Floats* totals = reinterpret_cast<Floats*>(ptx::shared_memory()) + thread;
+    if constexpr (kLanes > 1) {
+      ptx::store(totals, total);
+      ptx::sync_block();
+    }
+    if (lane > 0 || item >= params.items) return;
+#pragma unroll
+    for (int other = 1; other < kLanes; other++) add(total, ptx::load(totals + other * kItems));
+
+    Complex<float> results[kColumns];
+#pragma unroll
+    for (int n = 0; n < kColumns; n++) {
+      const Complex<float> x = {total[n * kParts], kParts == 2 ? total[n * kParts + kParts - 1] : 0};
+      results[n] = params.epilogue.finish(x, place, place[kRow], place[kColumn] + n);
+    }
+    params.epilogue.store(results, params.epilogue.corner(place, place[kRow], place[kColumn]), 0, 0);
+  }
+
+ private:
+  using Floats = Vector<float, 4>;
+
+  static TORCH_MMA_DEVICE void add(Floats& total, const Floats& piece) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) total[i] += piece[i];
   }
 };
 

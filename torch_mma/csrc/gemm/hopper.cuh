@@ -24,15 +24,17 @@ struct HopperGemm {
   static constexpr int kCluster = Config::kClusterM * Config::kClusterN;
 
   // Gauss's sums share no planes, so each takes a stage of its own. Otherwise a stage holds all planes.
-  static constexpr int kPasses = Math::kGauss ? 3 : 1;
+  // Unless they are folded at each step, they also take turns at all of K, which saves an accumulator.
+  static constexpr int kPasses = Math::kGauss ? 3 : 1, kSweeps = Config::kSplit ? 1 : kPasses;
   static constexpr int kPlanesA = Config::A::kPlanes / kPasses, kPlanesB = Config::B::kPlanes / kPasses;
   static constexpr int kStageBytes = kPlanesA * TileA::kBytes + kPlanesB * TileB::kBytes;
-  static constexpr int kAccumulators = Config::kSplit ? Math::kParts : Math::kSums;
+  static constexpr int kAccumulators = Math::kParts;
   using Accumulators = float[kAccumulators][kFragments][kRegisters];
 
   struct Params {
     ptx::TensorMap a[Config::A::kPlanes], b[Config::B::kPlanes], out;
-    i64 loaded_bytes;  // of a stage: less than all when an operand has fewer rows than a tile
+    i64 loaded_bytes;     // of a stage: less than all when an operand has fewer rows than a tile
+    i64 is_result_large;  // too large for L2, where it would only displace the operands
     Work<Config> work;
     TileOrder order;  // of clusters' tiles
     Epilogue<typename Config::Out> epilogue;
@@ -98,21 +100,25 @@ struct HopperGemm {
   static TORCH_MMA_DEVICE void produce(const Params& params, Shared& shared, u32 tiles) {
     Ring ring;
     for_each_tile(params, tiles, [&](const Tile& tile) {
+#pragma unroll
+      for (int sweep = 0; sweep < kSweeps; sweep++) {
 #pragma unroll 1
-      for (int step = tile.first_step; step < tile.first_step + tile.steps; step++) {
+        for (int step = tile.first_step; step < tile.first_step + tile.steps; step++) {
 #pragma unroll
-        for (int pass = 0; pass < kPasses; pass++, ring.advance()) {
-          char* stage = shared.stages[ring.stage];
-          TransactionBarrier& full = shared.stage_full[ring.stage];
-          shared.stage_empty[ring.stage].wait(ring.parity ^ 1);
-          full.arrive_and_expect(params.loaded_bytes);
+          for (int pass = sweep; pass < sweep + kPasses / kSweeps; pass++, ring.advance()) {
+            char* stage = shared.stages[ring.stage];
+            TransactionBarrier& full = shared.stage_full[ring.stage];
+            shared.stage_empty[ring.stage].wait(ring.parity ^ 1);
+            full.arrive_and_expect(params.loaded_bytes);
 #pragma unroll
-          for (int plane = pass; plane < pass + kPlanesA; plane++, stage += TileA::kBytes) {
-            TileA::load(stage, params.a[plane], full.state(), tile.row, step, tile.place[track(kA, plane)], rank());
-          }
+            for (int plane = pass; plane < pass + kPlanesA; plane++, stage += TileA::kBytes) {
+              TileA::load(stage, params.a[plane], full.state(), tile.row, step, tile.place[track(kA, plane)], rank());
+            }
 #pragma unroll
-          for (int plane = pass; plane < pass + kPlanesB; plane++, stage += TileB::kBytes) {
-            TileB::load(stage, params.b[plane], full.state(), tile.column, step, tile.place[track(kB, plane)], rank());
+            for (int plane = pass; plane < pass + kPlanesB; plane++, stage += TileB::kBytes) {
+              TileB::load(stage, params.b[plane], full.state(), tile.column, step, tile.place[track(kB, plane)],
+                          rank());
+            }
           }
         }
       }
@@ -139,7 +145,7 @@ struct HopperGemm {
   static TORCH_MMA_DEVICE void consume(const Params& params, Shared& shared, u32 tiles, int consumer, int warp) {
     const int thread = ptx::thread_index() % kGroupThreads;
     const int first_row = consumer / kGroupsN * Config::kWarpM, first_column = consumer % kGroupsN * Config::kWarpN;
-    Store store(shared.results[consumer * 4 + warp]);
+    Store store(shared.results[consumer * 4 + warp], params.is_result_large);
     Ring ring;
 
     const auto acquire = [&]() -> Operands {
@@ -161,7 +167,9 @@ struct HopperGemm {
       if constexpr (Config::kSplit) {
         sum_in_pieces(accumulators, tile.steps, ring, acquire, release);
       } else {
-        sum_in_place(accumulators, tile.steps, ring, acquire, release);
+        static_for<kSweeps>([&](auto sweep) {
+          sum_in_place<decltype(sweep)::kValue>(accumulators, tile.steps, ring, acquire, release);
+        });
       }
       write(params, store, accumulators, tile.place, tile.row + first_row + warp * Store::kRows,
             tile.column + first_column);
@@ -170,34 +178,39 @@ struct HopperGemm {
   }
 
   // One stage's products run while the next stage's are issued.
-  template <class Acquire, class Release>
-  static TORCH_MMA_DEVICE void sum_in_place(Accumulators& sums, int steps, Ring& ring, Acquire acquire,
+  template <int kSweep, class Acquire, class Release>
+  static TORCH_MMA_DEVICE void sum_in_place(Accumulators& parts, int steps, Ring& ring, Acquire acquire,
                                             Release release) {
     u32 previous = 0;
-    pin(sums);
+    pin(parts);
 #pragma unroll 1
     for (int step = 0; step < steps; step++) {
-      static_for<kPasses>([&](auto pass) {
-        const Operands operands = acquire();
-        ptx::wgmma_fence();
+      const Operands operands = acquire();
+      ptx::wgmma_fence();
 #pragma unroll
-        for (int k = 0; k < Config::kTileK; k += 16) {
-          static_for<Math::kSums / kPasses>([&](auto index) {
-            constexpr int kSum = decltype(pass)::kValue + decltype(index)::kValue;
+      for (int k = 0; k < Config::kTileK; k += 16) {
+        static_for<Math::kSums / kSweeps>([&](auto index) {
+          constexpr int kSum = kSweep + decltype(index)::kValue;
 #pragma unroll
-            for (int f = 0; f < kFragments; f++) operands.template multiply<kSum>(sums[kSum][f], f, k, k, true);
-          });
-        }
-        ptx::wgmma_commit();
-        ptx::wgmma_wait<1>();
-        if (step > 0 || decltype(pass)::kValue > 0) release(previous);
-        previous = ring.stage;
-        ring.advance();
-      });
+          for (int f = 0; f < kFragments; f++) operands.template multiply<kSum>(parts[kSum > 0][f], f, k, k, true);
+        });
+      }
+      ptx::wgmma_commit();
+      ptx::wgmma_wait<1>();
+      if (step > 0) release(previous);
+      previous = ring.stage;
+      ring.advance();
     }
     ptx::wgmma_wait<0>();
     release(previous);
-    pin(sums);
+    pin(parts);
+    if constexpr (Math::kGauss) {
+#pragma unroll
+      for (int f = 0; f < kFragments; f++) {
+#pragma unroll
+        for (int i = 0; i < kRegisters; i++) Math::end_sweep(kSweep, parts[0][f][i], parts[1][f][i]);
+      }
+    }
   }
 
   static TORCH_MMA_DEVICE void pin(Accumulators& sums) {

@@ -20,7 +20,7 @@ class StagedStore {
  public:
   static constexpr int kRows = 16, kBytes = kBuffers * kRows * kLineBytes;
 
-  explicit TORCH_MMA_DEVICE StagedStore(char* buffers) : buffers_(buffers) {}
+  TORCH_MMA_DEVICE StagedStore(char* buffers, bool evict_first) : buffers_(buffers), evict_first_(evict_first) {}
 
   // `results` is in the order of wgmma's accumulator.
   template <int kCount>
@@ -42,7 +42,7 @@ class StagedStore {
         ptx::sync_warp();
         if constexpr (kTma) {
           if (ptx::elect_one())
-            ptx::tma_store(map, buffer, column + kLeft, row, place[kOut] + plane * writer.plane_stride);
+            ptx::tma_store(map, buffer, column + kLeft, row, place[kOut] + plane * writer.plane_stride, evict_first_);
         } else {
           auto corner = writer.corner(place, row, column + kLeft);
           corner.pointer += plane * writer.plane_stride, corner.columns = smaller(corner.columns, kWidth);
@@ -85,6 +85,7 @@ class StagedStore {
   }
 
   char* buffers_;
+  bool evict_first_;
   u32 used_ = 0;
 };
 

@@ -34,6 +34,11 @@ struct SwizzledBoxes {
     }
   }
 
+  // In bytes, for threads that fill the tile themselves.
+  static TORCH_MMA_DEVICE u32 offset(u32 line, u32 along) {
+    return along / kSpan * kBoxBytes + line * kLineBytes + (along % kSpan * 2 ^ line % 8 * 16);
+  }
+
   // In units of 16 bytes: the address (bits 0-13), the distance between boxes (16-29; unused if K-major) and between
   // groups of eight lines (32-45). Bit 62 selects the 128-byte swizzle.
   static TORCH_MMA_DEVICE u64 descriptor(const char* tile, int row) {

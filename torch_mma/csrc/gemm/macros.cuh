@@ -119,6 +119,13 @@ struct AmpereTf32 : M16N8Shape<8, 8> {
   static TORCH_MMA_DEVICE void multiply(float* d, const u32* a, const u32* b) { ptx::mma_m16n8k8_tf32(d, a, b); }
 };
 
+// A warp's quarter of a wgmma on TF32. Its fragment of A is as above; B never enters registers.
+template <class Config>
+struct HopperTf32 : M16N8Shape<Config::kMacroN, 8> {
+  template <class Source, bool kIsA>
+  using Reader = typename AmpereTf32<Config>::template Reader<Source, kIsA>;
+};
+
 // Quad-pair q computes the 8x8 quarter at row 8 * (q % 2), column 8 * (q / 2).
 template <class Config>
 struct Volta {

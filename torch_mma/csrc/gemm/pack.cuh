@@ -27,6 +27,9 @@ struct PackOperand {
   using Packed = typename Job::Packed;
   static constexpr int kGroup = 8, kRows = Source::kVectorRows, kLanesK = Job::kLanesK, kStrips = kThreads / kLanesK;
   using Block = float[Source::kPlanes][kRows][kGroup];
+  // A round of a thread is kHeld groups, whose loads are in flight together.
+  static constexpr int kHeld = Job::kHeld, kRoundGroups = kHeld * kLanesK;
+  using Round = Block[kHeld];
   enum Track { kSource = 0, kTarget = 2, kScale, kRecord, kFirstGroup, kTracks };
 
   struct Params {
@@ -49,18 +52,28 @@ struct PackOperand {
     const auto source = params.source.from(place.offset + kSource, 0);
     const int first = place[kFirstGroup] + lane;
     const int end = index < params.strips ? smaller(params.groups, place[kFirstGroup] + params.groups_per_strip) : 0;
-    const auto read = [&](Block& x, int group) {
-      const i64 k = i64{group} * kGroup;
-      k + kGroup <= params.k ? source.read(x, k) : source.template read<true>(x, k, params.k);
+    const auto read = [&](Round& x, int group) {
+      const auto k = [&](int held) { return i64{group + held * kLanesK} * kGroup; };
+      if (k(kHeld - 1) + kGroup <= params.k) {
+#pragma unroll
+        for (int held = 0; held < kHeld; held++) source.read(x[held], k(held));
+      } else {
+#pragma unroll
+        for (int held = 0; held < kHeld; held++) {
+          k(held) + kGroup <= params.k ? source.read(x[held], k(held))
+                                       : source.template read<true>(x[held], k(held), params.k);
+        }
+      }
     };
 
+    Round x;
     float scales[kRows];
     u32* peaks = reinterpret_cast<u32*>(ptx::shared_memory()) + strip * kRows;
     u32* scores = peaks + kStrips * kRows;
 #pragma unroll
     for (int r = 0; r < kRows; r++) scales[r] = 1;
     if constexpr (Job::kScaled) {
-      find_peaks(peaks, scores, lane, first, end, read);
+      find_peaks(x, peaks, scores, lane, first, end, read);
 #pragma unroll
       for (int r = 0; r < kRows; r++) {
         const u32 exponent = larger(peaks[r] >> 23, 15u) - 14;
@@ -74,19 +87,25 @@ struct PackOperand {
     // Too few witnesses can only raise the flag needlessly. The multiplier scatters them over the rows.
     const bool is_witness = u32(index) * 0x9E3779B9u < params.witness_share;
 
-    // Backwards, because the end of the rows is what the caches most likely still hold.
+    // Backwards: the last round is still in the registers, and the caches most likely hold those just before it.
     int score[kRows] = {};
+    const int last = first < end ? end - 1 - (end - 1 - first) % kRoundGroups : -1;
 #pragma unroll 1
-    for (int group = first < end ? end - 1 - (end - 1 - first) % kLanesK : -1; group >= first; group -= kLanesK) {
-      Block x;
-      read(x, group);
-      if constexpr (Job::kScaled) {
-        judge(x, scales, score, record->groups() + params.first_record + place[kRecord] + group, params.record_stride,
-              is_witness);
-      }
+    for (int round = last; round >= first; round -= kRoundGroups) {
+      if (!Job::kScaled || round != last) read(x, round);
 #pragma unroll
-      for (int r = 0; r < kRows; r++) {
-        write(params, params.target + place[kTarget] + r * params.target_row_stride, group, x, r, scales[r]);
+      for (int held = 0; held < kHeld; held++) {
+        const int group = round + held * kLanesK;
+        if (held > 0 && group >= end) break;
+        u32* words = record->groups() + params.first_record + place[kRecord] + group;
+        Finding findings[kRecordWords];
+        if constexpr (Job::kScaled) judge(findings, x[held], scales, score, words, params.record_stride, is_witness);
+#pragma unroll
+        for (int r = 0; r < kRows; r++) {
+          write(params, params.target + place[kTarget] + r * params.target_row_stride, group, x[held], r, scales[r]);
+        }
+#pragma unroll
+        for (int i = 0; i < Job::kScaled * kRecordWords; i++) findings[i].report(words + i * params.record_stride);
       }
     }
 
@@ -120,20 +139,19 @@ struct PackOperand {
 
   // Positive floats order as their bits do. A NaN is passed over: it spoils its row whatever the scale.
   template <class Read>
-  static TORCH_MMA_DEVICE void find_peaks(u32* peaks, u32* scores, u32 lane, int first, int end, Read read) {
+  static TORCH_MMA_DEVICE void find_peaks(Round& x, u32* peaks, u32* scores, u32 lane, int first, int end, Read read) {
     float peak[kRows] = {};
 #pragma unroll
     for (int r = 0; r < kRows; r++) {
       if (lane == 0) peaks[r] = scores[r] = 0;
     }
 #pragma unroll 1
-    for (int group = first; group < end; group += kLanesK) {
-      Block x;
-      read(x, group);
+    for (int round = first; round < end; round += kRoundGroups) {
+      read(x, round);
 #pragma unroll
-      for (int i = 0; i < Source::kPlanes * kRows * kGroup; i++) {
-        const int r = i / kGroup % kRows;
-        peak[r] = fmaxf(peak[r], fabsf(x[i / (kRows * kGroup)][r][i % kGroup]));
+      for (int i = 0; i < kHeld * Source::kPlanes * kRows * kGroup; i++) {
+        const int r = i / kGroup % kRows, line = i / (kRows * kGroup);
+        peak[r] = fmaxf(peak[r], fabsf(x[line / Source::kPlanes][line % Source::kPlanes][r][i % kGroup]));
       }
     }
     ptx::sync_block();
@@ -145,12 +163,26 @@ struct PackOperand {
     ptx::sync_block();
   }
 
+  // What a thread saw in a group, and what the record's word held. Only `report` has to wait for that load.
+  struct Finding {
+    static constexpr u32 kAllOrdinary = (1 << kGroup) - 1;
+    u32 seen, known;
+
+    static TORCH_MMA_DEVICE bool is_all_ordinary(u32 bits) { return (bits & kAllOrdinary) == kAllOrdinary; }
+
+    // Once every k of a group is ordinary nothing else matters, and a plain store is much cheaper than an atomic.
+    TORCH_MMA_DEVICE void report(u32* word) const {
+      if (is_all_ordinary(known) || !(seen & ~known)) return;
+      is_all_ordinary(seen) ? ptx::store_cache_global(word, kAllOrdinary) : void(ptx::atomic_or(word, seen));
+    }
+  };
+  static constexpr int kRecordWords = Job::kRowsAreBatches ? kRows : 1;
+
   // float16's least step is 2^-24. An element is tiny if that is too coarse for the 24 or 11 bits it should keep;
   // for 11 bits with a wide margin, which covers the smaller elements of a column that still counts as ordinary.
-  static TORCH_MMA_DEVICE void judge(const Block& x, const float (&scales)[kRows], int (&score)[kRows], u32* record,
-                                     i64 record_stride, bool is_witness) {
+  static TORCH_MMA_DEVICE void judge(Finding* findings, const Block& x, const float (&scales)[kRows],
+                                     int (&score)[kRows], const u32* words, i64 record_stride, bool is_witness) {
     constexpr float kTiny = Job::kSplit ? 0.5f : 1.0f / 16;
-    constexpr u32 kAllOrdinary = (1 << kGroup) - 1;
     u32 seen = 0;
 #pragma unroll
     for (int r = 0; r < kRows; r++) {
@@ -166,13 +198,9 @@ struct PackOperand {
         seen |= ordinary | (nonzero & ~ordinary) << kGroup;
       }
       if (Job::kRowsAreBatches || r == kRows - 1) {
-        u32* word = record + (Job::kRowsAreBatches ? r * record_stride : 0);
-        // Once every k of a group is ordinary nothing else matters, and a plain store is much cheaper than an atomic.
-        const bool is_all_ordinary = (seen & kAllOrdinary) == kAllOrdinary;
-        const u32 known = is_all_ordinary && !is_witness ? kAllOrdinary : ptx::load_cache_global(word);
-        if ((known & kAllOrdinary) != kAllOrdinary && (seen & ~known)) {
-          is_all_ordinary ? ptx::store_cache_global(word, kAllOrdinary) : void(ptx::atomic_or(word, seen));
-        }
+        const int i = r % kRecordWords;
+        const bool is_silent = Finding::is_all_ordinary(seen) && !is_witness;
+        findings[i] = {seen, is_silent ? seen : ptx::load_cache_global(words + i * record_stride)};
         seen = 0;
       }
     }
@@ -220,19 +248,25 @@ struct Pack {
   struct Params {
     typename First::Params first;
     typename Second::Params second;
-    i64 first_blocks;
+    i64 first_blocks, blocks;
     RangeRecord* record;
     i64 record_groups;
   };
 
   static TORCH_MMA_DEVICE void run(const Params& params) {
     ptx::await_previous_kernel();
-    if (ptx::block_index() < params.first_blocks) {
-      First::run(params.first, ptx::block_index(), params.record);
-    } else {
-      Second::run(params.second, ptx::block_index() - params.first_blocks, params.record);
-    }
-    if constexpr (Config::First::kScaled) judge_groups(params);
+    // Reporting to `judge_groups` takes as long as short rows do, so a block of scaled rows may take many turns.
+    constexpr bool kScaled = Config::First::kScaled;
+    u32 block = ptx::block_index();
+    do {
+      if (block < params.first_blocks) {
+        First::run(params.first, block, params.record);
+      } else {
+        Second::run(params.second, block - params.first_blocks, params.record);
+      }
+      if constexpr (kScaled) ptx::sync_block();
+    } while (kScaled && (block += ptx::block_count()) < params.blocks);
+    if constexpr (kScaled) judge_groups(params);
   }
 
   // The last block to finish looks for a k at which there are only tiny elements.

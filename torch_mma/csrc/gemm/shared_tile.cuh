@@ -26,8 +26,9 @@ struct SharedTile {
   static TORCH_MMA_DEVICE int offset_of(int row, int k) { return kKMajor ? offset(row, k) : offset(k, row); }
 };
 
-// A thread's share of copying an operand's tiles, one step of K after another. What lies outside becomes zero.
-template <class Source, int kRows, int kDepth, int kThreads>
+// A thread's share of copying an operand's tiles, one step of K after another. What lies outside becomes zero. The
+// kThreads that share a tile lie kSpacing apart.
+template <class Source, int kRows, int kDepth, int kThreads, int kSpacing>
 class TileCopy {
   using Layout = SharedTile<Source, kRows, kDepth>;
   using Element = typename Source::Element;
@@ -93,8 +94,8 @@ class TileCopy {
   }
 
  private:
-  static TORCH_MMA_DEVICE int line() { return u32(ptx::thread_index()) / kThreadsAlong; }
-  static TORCH_MMA_DEVICE int position() { return u32(ptx::thread_index()) % kThreadsAlong * kRun; }
+  static TORCH_MMA_DEVICE int line() { return u32(ptx::thread_index()) / kSpacing / kThreadsAlong; }
+  static TORCH_MMA_DEVICE int position() { return u32(ptx::thread_index()) / kSpacing % kThreadsAlong * kRun; }
 
   TORCH_MMA_DEVICE void advance() {
 #pragma unroll

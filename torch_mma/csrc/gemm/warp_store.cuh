@@ -2,6 +2,7 @@
 #pragma once
 
 #include <gemm/epilogue.cuh>
+#include <ptx/barrier.cuh>
 #include <ptx/warp.cuh>
 
 namespace torch_mma {
@@ -23,19 +24,23 @@ class ResultStrip {
     }
   }
 
-  // Finishes and stores all that the warp has put, for the strip whose corner is (row, column).
+  // Finishes and stores all that a warp has put, for the strip whose corner is (row, column). The 32 threads that do so
+  // lie kSpacing apart.
+  template <int kSpacing>
   TORCH_MMA_DEVICE void flush(const Epilogue<Out>& epilogue, const Place& place, int row, int column) const {
-    const int top = lane() / kLanesAcross, left = lane() % kLanesAcross * kRun;
+    const auto sync = [] { kSpacing > 1 ? ptx::sync_block() : ptx::sync_warp(); };
+    const u32 seat = u32(ptx::thread_index()) / kSpacing % kWarpSize;
+    const int top = seat / kLanesAcross, left = seat % kLanesAcross * kRun;
     const auto corner = epilogue.corner(place, row + top, column + left);
     constexpr int kAcross = kColumns / (kLanesAcross * kRun), kRuns = kRows / kLanesDown * kAcross;
     const auto down = [](int run) { return run / kAcross * kLanesDown; };
     const auto across = [](int run) { return run % kAcross * kLanesAcross * kRun; };
 
     Complex<float> results[kRuns][kRun];
-    ptx::sync_warp();
+    sync();
 #pragma unroll
     for (int run = 0; run < kRuns; run++) get(results[run], top + down(run), left + across(run));
-    ptx::sync_warp();
+    sync();
 #pragma unroll
     for (int i = 0; i < kRuns * kRun; i++) {
       Complex<float>& x = results[i / kRun][i % kRun];

@@ -51,6 +51,15 @@ struct TileOrder {
   Divisor tiles, band_tiles, band_rows, last_band_rows;
   i64 whole_bands, columns;
 
+  // A block's tile in one of its kMatrices matrices. Past the batch's end, it does its first matrix again.
+  template <int kMatrices, class Config>
+  TORCH_MMA_DEVICE Tile tile_in(const Work<Config>& work, u32 block, u32 matrix) const {
+    if constexpr (kMatrices == 1) return tile(work, block);
+    const u32 within = tiles.peel(block), first = block * kMatrices * u32(tiles.value) + within;
+    const i64 index = first + matrix * i64(tiles.value);
+    return tile(work, index < work.items ? u32(index) : first);
+  }
+
   template <class Config>
   TORCH_MMA_DEVICE Tile tile(const Work<Config>& work, u32 index) const {
     u32 band = tiles.peel(index);

@@ -39,12 +39,16 @@ TORCH_MMA_DEVICE void tma_multicast(void* target, const TensorMap& map, u64* bar
       : "memory");
 }
 
-// Each store is a group of its own.
-TORCH_MMA_DEVICE void tma_store(const TensorMap& map, const void* source, int x, int y, int z) {
+// Each store is a group of its own. With `evict_first`, L2 gives up its lines before any others.
+TORCH_MMA_DEVICE void tma_store(const TensorMap& map, const void* source, int x, int y, int z,
+                                bool evict_first = false) {
+  u64 first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
   asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1]; cp.async.bulk.commit_group;" ::
-          "l"(&map),
-      "r"(shared_address(source)), "r"(x), "r"(y), "r"(z)
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%2, %3, %4}], [%1], %5;"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(shared_address(source)), "r"(x), "r"(y), "r"(z), "l"(evict_first ? first : normal)
       : "memory");
 }
 

@@ -1,4 +1,4 @@
-// Warpgroup products (sm_90a): four warps multiply 64x16 by 16xN, both read from shared memory, asynchronously.
+// Warpgroup products (sm_90a): four warps multiply 64x16 by 16xN, read from shared memory, asynchronously.
 #pragma once
 
 #include <ptx/grid.cuh>
@@ -68,40 +68,60 @@ TORCH_MMA_DEVICE void claim_registers() {
   "+f"(d[i]), "+f"(d[j]), "+f"(d[k]), "+f"(d[l]), "+f"(d[m]), "+f"(d[n]), "+f"(d[o]), "+f"(d[p])
 #define TORCH_MMA_OUTPUTS(...) , TORCH_MMA_FIRST_OUTPUTS(__VA_ARGS__)
 #define TORCH_MMA_PREDICATE(accumulate, ...) "{.reg .pred p; setp.ne.b32 p, %" #accumulate ", 0;"
-#define TORCH_MMA_INPUTS(accumulate, a, b, sign, transpose_a, transpose_b, ...) \
+#define TORCH_MMA_SHARED_INPUTS(accumulate, a, b, sign, transpose_a, transpose_b, ...) \
   "}, %" #a ", %" #b ", p, %" #sign ", 1, %" #transpose_a ", %" #transpose_b ";}"
-#define TORCH_MMA_WGMMA_OF(n, groups, type)                                                                         \
-  asm volatile(TORCH_MMA_GROUP_##groups(TORCH_MMA_PREDICATE) "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type \
-                                                             "." type " {" TORCH_MMA_BELOW_##groups(                \
-                                                                 TORCH_MMA_NAMES, TORCH_MMA_FIRST_NAMES)            \
-                                                                 TORCH_MMA_GROUP_##groups(TORCH_MMA_INPUTS)         \
-               : TORCH_MMA_BELOW_##groups(TORCH_MMA_OUTPUTS, TORCH_MMA_FIRST_OUTPUTS)                               \
-               : "r"(int{accumulate}), "l"(a), "l"(b), "n"(kSign), "n"(int{!kKMajorA}), "n"(int{!kKMajorB}))
-#define TORCH_MMA_WGMMA(n, groups)                                                             \
-  if constexpr (2 * kCount == n && kSame<Element, Half>) TORCH_MMA_WGMMA_OF(n, groups, "f16"); \
-  if constexpr (2 * kCount == n && kSame<Element, BFloat16>) TORCH_MMA_WGMMA_OF(n, groups, "bf16")
+#define TORCH_MMA_REGISTER_INPUTS(accumulate, a0, a1, a2, a3, b, sign, ...) \
+  "}, {%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b ", p, %" #sign ", 1;}"
+#define TORCH_MMA_WGMMA(n, groups, k, type, INPUTS, ...)                                                           \
+  if constexpr (2 * kCount == n)                                                                                   \
+  asm volatile(TORCH_MMA_GROUP_##groups(TORCH_MMA_PREDICATE) "wgmma.mma_async.sync.aligned.m64n" #n k ".f32." type \
+                                                             "." type " {" TORCH_MMA_BELOW_##groups(               \
+                                                                 TORCH_MMA_NAMES, TORCH_MMA_FIRST_NAMES)           \
+                                                                 TORCH_MMA_GROUP_##groups(INPUTS)                  \
+               : TORCH_MMA_BELOW_##groups(TORCH_MMA_OUTPUTS, TORCH_MMA_FIRST_OUTPUTS)                              \
+               : "r"(int{accumulate}), __VA_ARGS__)
+#define TORCH_MMA_FOR_EACH_N(F)                                                        \
+  static_assert(kCount % 8 == 0 && kCount <= 128, "N is a multiple of 16, up to 256"); \
+  F(16, 1);                                                                            \
+  F(32, 2);                                                                            \
+  F(48, 3);                                                                            \
+  F(64, 4);                                                                            \
+  F(80, 5);                                                                            \
+  F(96, 6);                                                                            \
+  F(112, 7);                                                                           \
+  F(128, 8);                                                                           \
+  F(144, 9);                                                                           \
+  F(160, 10);                                                                          \
+  F(176, 11);                                                                          \
+  F(192, 12);                                                                          \
+  F(208, 13);                                                                          \
+  F(224, 14);                                                                          \
+  F(240, 15);                                                                          \
+  F(256, 16)
+#define TORCH_MMA_16_BIT(n, groups, type)                                                                           \
+  TORCH_MMA_WGMMA(n, groups, "k16", type, TORCH_MMA_SHARED_INPUTS, "l"(a), "l"(b), "n"(kSign), "n"(int{!kKMajorA}), \
+                  "n"(int{!kKMajorB}))
+#define TORCH_MMA_HALF(n, groups) TORCH_MMA_16_BIT(n, groups, "f16")
+#define TORCH_MMA_BFLOAT16(n, groups) TORCH_MMA_16_BIT(n, groups, "bf16")
+#define TORCH_MMA_TF32(n, groups)                                                                                 \
+  TORCH_MMA_WGMMA(n, groups, "k8", "tf32", TORCH_MMA_REGISTER_INPUTS, "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), \
+                  "l"(b), "n"(kSign))
 
 // d = kSign * A * B + (accumulate ? d : 0), with N = 2 * kCount. `a` and `b` are shared-memory matrix descriptors.
 // In warp w, d[i] is row 16w + lane / 4 + 8 * (i / 2 % 2), column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
 template <class Element, int kSign, bool kKMajorA, bool kKMajorB, int kCount>
 TORCH_MMA_DEVICE void wgmma(float (&d)[kCount], u64 a, u64 b, bool accumulate) {
-  static_assert(kCount % 8 == 0 && kCount <= 128, "N is a multiple of 16, up to 256");
-  TORCH_MMA_WGMMA(16, 1);
-  TORCH_MMA_WGMMA(32, 2);
-  TORCH_MMA_WGMMA(48, 3);
-  TORCH_MMA_WGMMA(64, 4);
-  TORCH_MMA_WGMMA(80, 5);
-  TORCH_MMA_WGMMA(96, 6);
-  TORCH_MMA_WGMMA(112, 7);
-  TORCH_MMA_WGMMA(128, 8);
-  TORCH_MMA_WGMMA(144, 9);
-  TORCH_MMA_WGMMA(160, 10);
-  TORCH_MMA_WGMMA(176, 11);
-  TORCH_MMA_WGMMA(192, 12);
-  TORCH_MMA_WGMMA(208, 13);
-  TORCH_MMA_WGMMA(224, 14);
-  TORCH_MMA_WGMMA(240, 15);
-  TORCH_MMA_WGMMA(256, 16);
+  if constexpr (kSame<Element, Half>) {
+    TORCH_MMA_FOR_EACH_N(TORCH_MMA_HALF);
+  } else {
+    TORCH_MMA_FOR_EACH_N(TORCH_MMA_BFLOAT16);
+  }
+}
+
+// The same on 8 of K in TF32. B is K-major, and each warp has its 16 rows of A in registers, as for mma.m16n8k8.
+template <int kSign, int kCount>
+TORCH_MMA_DEVICE void wgmma_tf32(float (&d)[kCount], const u32 (&a)[4], u64 b, bool accumulate) {
+  TORCH_MMA_FOR_EACH_N(TORCH_MMA_TF32);
 }
 
 }  // namespace torch_mma::ptx

@@ -1,0 +1,118 @@
+// Multiplies one stage of 32-bit numbers with wgmma, on the direct route. Each warp splits its 16 rows of A into TF32
+// in registers. wgmma takes B only from shared memory and K-major, so the block first rewrites it there as split
+// planes. A block's tensor cores idle meanwhile, and other blocks on the SM fill the gap.
+#pragma once
+
+#include <gemm/hopper_tile.cuh>
+#include <gemm/warp_tiles.cuh>
+#include <ptx/barrier.cuh>
+#include <ptx/wgmma.cuh>
+
+namespace torch_mma {
+
+template <class Config>
+struct GroupMultiplier {
+  using Macro = HopperTf32<Config>;
+  using Tiles = WarpTiles<Config, Macro>;
+  using Math = AlgebraOf<Config>;
+  using A = typename Tiles::A;
+  using B = typename Tiles::B;
+  static_assert(Tiles::kRepeatM * Tiles::kRepeatN * Tiles::kWarpsN == 1, "a warpgroup's tile is one macro's");
+  static constexpr int kGroups = Config::kTileK / Macro::kK, kPlanesB = Config::B::kPlanes;
+
+  // A row of B has the stage's K once for each level and plane. SwizzledBoxes counts in 16-bit elements.
+  static TORCH_MMA_DEVICE constexpr int position(int level, int plane, int k) {
+    return 2 * ((level * kPlanesB + plane) * Config::kTileK + k);
+  }
+  using Planes = SwizzledBoxes<Config::kTileN, 2 * B::kLevels * kPlanesB * Config::kTileK, true, 1>;
+  static constexpr int kScratchBytes = Planes::kBytes;
+  static constexpr bool kFreesStage = true;
+
+  template <class Meanwhile>
+  static TORCH_MMA_DEVICE void multiply(typename Tiles::Accumulators& accumulators, const typename Tiles::Stage& stage,
+                                        Meanwhile meanwhile) {
+    A a[kGroups];
+    auto fragments = A::iterator(stage.a, Tiles::warp_corner().row);
+#pragma unroll
+    for (int group = 0; group < kGroups; group++) fragments.set_k_group(group), a[group].load(fragments, 0);
+    rewrite(stage.b);
+    ptx::fence_async_proxy();
+    ptx::sync_block();
+
+    static_for<Math::kSums>([&](auto sum) {
+      constexpr int kSum = decltype(sum)::kValue;
+      float piece[Macro::kOutputs];
+      auto& d = Config::kSplit ? piece : accumulators[kSum][0][0];
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int product = Config::kSplit ? 0 : kSplitProducts - 1; product < kSplitProducts; product++) {
+#pragma unroll
+        for (int group = 0; group < kGroups; group++) add_terms<kSum>(d, a[group], product, group);
+      }
+      ptx::wgmma_commit();
+      if constexpr (kSum == 0) meanwhile();
+      if constexpr (Config::kSplit || kSum == Math::kSums - 1) ptx::wgmma_wait<0>();
+      if constexpr (Config::kSplit) {
+        ptx::pin(piece);
+#pragma unroll
+        for (int i = 0; i < Macro::kOutputs; i++) accumulators[kSum][0][0][i] += piece[i];
+        ptx::pin(accumulators[kSum][0][0]);
+      }
+    });
+#pragma unroll
+    for (int sum = 0; sum < Math::kSums; sum++) ptx::pin(accumulators[sum][0][0]);
+  }
+
+ private:
+  template <int kSum>
+  static TORCH_MMA_DEVICE void add_terms(float (&d)[Macro::kOutputs], const A& a, int product, int group) {
+    const u64 planes = Planes::descriptor(ptx::shared_memory(), 0);
+    static_for<Math::kTerms>([&](auto term) {
+      constexpr int kTerm = decltype(term)::kValue;
+      const int k = position(level_b(product), Math::plane_b(kSum, kTerm), group * Macro::kK);
+      ptx::wgmma_tf32<Math::sign(kSum, kTerm)>(d, a.word[level_a(product)][Math::plane_a(kSum, kTerm)],
+                                               Planes::moved(planes, 0, 0, k), product || group || kTerm);
+    });
+  }
+
+  // A thread takes four of K, which is 16 bytes of each plane. Neighbours take different rows, and so different banks.
+  static TORCH_MMA_DEVICE void rewrite(const float* tile) {
+    using Layout = typename B::Layout;
+    constexpr int kWidth = Layout::kWidth, kRun = Layout::kKMajor ? 4 / kWidth : 1;
+    constexpr u32 kChunks = Config::kTileN * Config::kTileK / 4, kPasses = (kChunks - 1) / Tiles::kThreads + 1;
+    const auto for_each_chunk = [](auto body) {
+      const u32 thread = u32(ptx::thread_index()) % Tiles::kThreads;
+#pragma unroll
+      for (u32 pass = 0; pass < kPasses; pass++) {
+        const u32 chunk = pass * Tiles::kThreads + thread;
+        if (chunk < kChunks) body(pass, chunk % Config::kTileN, chunk / Config::kTileN * 4);
+      }
+    };
+
+    u32 numbers[kPasses][kPlanesB][4];
+    for_each_chunk([&](int pass, int row, int k) {
+#pragma unroll
+      for (int i = 0; i < 4 * kPlanesB / kWidth; i += kRun) {
+        const float* source = tile + i / 4 * Layout::kElements + Layout::offset_of(row, k + i % 4);
+        const auto run = ptx::load(reinterpret_cast<const Vector<u32, kRun * kWidth>*>(source));
+#pragma unroll
+        for (int j = 0; j < kRun * kWidth; j++) numbers[pass][i / 4 + j % kWidth][i % 4 + j / kWidth] = run[j];
+      }
+    });
+    for_each_chunk([&](int pass, int row, int k) {
+#pragma unroll
+      for (int plane = 0; plane < kPlanesB; plane++) {
+        Vector<u32, 4> levels[B::kLevels];
+#pragma unroll
+        for (int i = 0; i < 4; i++) split_tf32(numbers[pass][plane][i], levels[0][i], levels[B::kLevels - 1][i]);
+#pragma unroll
+        for (int level = 0; level < B::kLevels; level++) {
+          char* target = ptx::shared_memory() + Planes::offset(row, position(level, plane, k));
+          ptx::store(reinterpret_cast<Vector<u32, 4>*>(target), levels[level]);
+        }
+      }
+    });
+  }
+};
+
+}  // namespace torch_mma

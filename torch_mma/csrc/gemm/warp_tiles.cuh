@@ -1,0 +1,77 @@
+// How a block's tile is dealt out to warps that hold their operands' fragments in registers.
+#pragma once
+
+#include <gemm/algebra.cuh>
+#include <gemm/macros.cuh>
+
+namespace torch_mma {
+
+// If both name one word, it gets the high part.
+template <int kArch = kTargetArch>
+TORCH_MMA_DEVICE void split_tf32(u32 bits, u32& high, u32& low) {
+  const float x = bit_cast<float>(bits), rounded = ptx::round_to_tf32<kArch>(x);
+  low = bit_cast<u32>(x - rounded);
+  high = bit_cast<u32>(rounded);
+}
+
+// One operand, from global memory to the registers of a macro.
+template <class Config, class Macro, class Source, bool kIsA, int kThreads>
+struct WarpOperand {
+  static constexpr int kRows = kIsA ? Config::kTileM : Config::kTileN, kLevels = Config::kSplit ? 2 : 1;
+  using Layout = SharedTile<Source, kRows, Config::kTileK>;
+  using Copy = TileCopy<Source, kRows, Config::kTileK, kThreads, Config::kMatrices>;
+  using Reader = typename Macro::template Reader<Source, kIsA>;
+  using Iterator = PlanarIterator<FragmentIterator<Layout, Reader>, Strided<Source>::kTensors>;
+  static constexpr int kWords = Reader::kRegisters / Layout::kWidth;
+
+  u32 word[kLevels][Source::kPlanes][kWords];  // high, then low
+
+  static TORCH_MMA_DEVICE Iterator iterator(const typename Source::Element* tile, int row) {
+    return {{tile, row}, Layout::kElements};
+  }
+
+  TORCH_MMA_DEVICE void load(const Iterator& iterator, int row_tile) {
+    constexpr bool kDirect = kSame<typename Source::Element, float>;
+#pragma unroll
+    for (int level = 0; level < (kDirect ? 1 : kLevels); level++) {
+      typename Iterator::Fragment fragment;
+      iterator.load_tile(fragment, row_tile, level * kSplitRun / Macro::kK);
+#pragma unroll
+      for (int i = 0; i < Source::kPlanes * kWords; i++) {
+        const u32 bits = fragment.plane[i / Reader::kRegisters].word[i % Reader::kRegisters];
+        if constexpr (kDirect) {
+          split_tf32(bits, word[0][i / kWords][i % kWords], word[kLevels - 1][i / kWords][i % kWords]);
+        } else {
+          word[level][i / kWords][i % kWords] = bits;
+        }
+      }
+    }
+  }
+};
+
+template <class Config, class Instruction>
+struct WarpTiles {
+  using Macro = Instruction;
+  using Math = AlgebraOf<Config>;
+  using Element = typename Config::Element;
+
+  static constexpr int kWarpsN = Config::kTileN / Config::kWarpN;
+  static constexpr int kThreads = Config::kTileM / Config::kWarpM * kWarpsN * kWarpSize;  // of a matrix
+  static constexpr int kRepeatM = Config::kWarpM / Macro::kM, kRepeatN = Config::kWarpN / Macro::kN;
+  static constexpr int kAccumulators = Config::kSplit ? Math::kParts : Math::kSums;
+  using Accumulators = float[kAccumulators][kRepeatM][kRepeatN][Macro::kOutputs];
+
+  using A = WarpOperand<Config, Macro, typename Config::A, true, kThreads>;
+  using B = WarpOperand<Config, Macro, typename Config::B, false, kThreads>;
+
+  struct Stage {
+    Element a[A::Copy::kElements], b[B::Copy::kElements];
+  };
+
+  static TORCH_MMA_DEVICE Position warp_corner(u32 warp = u32(ptx::thread_index()) / kWarpSize) {
+    if constexpr (Config::kMatrices > 1) return {0, 0};
+    return {int(warp / kWarpsN * Config::kWarpM), int(warp % kWarpsN * Config::kWarpN)};
+  }
+};
+
+}  // namespace torch_mma
