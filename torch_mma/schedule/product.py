@@ -11,6 +11,7 @@ from .builder import MmaBuilder
 from .gpu import Gpu
 from .launch import Launch, Workspace, ceil_div
 from .options import MacroType, MmaInputLayout, MmaOptions, layout_of
+from .panels import panels
 from .plan import Plan
 from .problem import Problem, ProductCall, output_of, problem_of
 from .recipe import Recipe, Route, recipe_for
@@ -40,15 +41,22 @@ def plan_product(call: ProductCall, gpu: Gpu) -> Plan:
         if problem.a.dtype is torch.bfloat16 and gpu.arch < 80:
             reason = f"sm_{gpu.arch}'s tensor cores lack bfloat16, so CUDA cores compute it in float32"
 
-    workspace = Workspace()
-    launches = _launches(problem, options, recipe, call.precision, gpu, workspace)
+    def packed_bytes(panel: Problem) -> int:
+        moves = pack.plan_moves(panel, options.macro, options.operand_layout, recipe)
+        return sum(pack.packed_bytes(move, panel.batch, recipe) for move in moves)
+
+    launches, workspace_bytes = [], 0
+    for panel in panels(problem, packed_bytes):
+        workspace = Workspace()
+        launches += _launches(panel, options, recipe, call.precision, gpu, workspace)
+        workspace_bytes = max(workspace_bytes, workspace.bytes)
     details = (
         ("gpu", f"{gpu.name}, sm_{gpu.arch}"),
         ("problem", "{} x (M, N, K) = ({}, {}, {})".format(*problem.shape)),
         ("options", str(options)),
         ("route", _describe(recipe, gpu)),
     )
-    return Plan(reason, options, workspace.bytes, output, tuple(launches), details)
+    return Plan(reason, options, workspace_bytes, output, tuple(launches), details)
 
 
 def candidates(call: ProductCall, gpu: Gpu) -> list[tuple[float, MmaOptions]]:

@@ -1,0 +1,56 @@
+"""Cuts a product whose packed operands would be very large into panels, which take turns at one workspace."""
+
+import math
+from collections.abc import Callable
+
+from .launch import VECTOR_BYTES, ceil_div, round_up
+from .problem import Matrix, Plane, Problem
+
+PANEL_BYTES = 2**30
+MOST_PANELS = 128
+MOST_REPACKING = 1.1  # an operand that all panels share is packed for each, so it must be small
+LEAST_RESULTS = 2**25  # of a panel: so many waves of tiles that the last, partial one costs little
+ROW_STEP = 256  # whole tiles
+
+_ROWS, _COLUMNS = -1, -2  # beside the indices of batch axes
+
+
+def panels(problem: Problem, packed_bytes: Callable[[Problem], int]) -> list[Problem]:
+    """Along the axis that leaves the smallest workspace; the whole problem if it fits, or no axis serves."""
+    total = packed_bytes(problem)
+    if total <= PANEL_BYTES:
+        return [problem]
+    share = max(PANEL_BYTES / (total * MOST_REPACKING), 1 / MOST_PANELS)
+    ways = [_cut(problem, axis, share) for axis in (*range(len(problem.batch)), _ROWS, _COLUMNS)]
+    ways = [way for way in ways if sum(map(packed_bytes, way)) <= MOST_REPACKING * total]
+    ways = [way for way in ways if math.prod(way[0].shape[:3]) >= LEAST_RESULTS]
+    return min([[problem], *ways], key=lambda way: packed_bytes(way[0]))
+
+
+def _cut(problem: Problem, axis: int, share: float) -> list[Problem]:
+    """Into panels of about equal size, each at most `share` of the axis if it can be."""
+    if axis == _COLUMNS:
+        return [panel.transposed() for panel in _cut(problem.transposed(), _ROWS, share)]
+    size, unit = (problem.out.rows, ROW_STEP) if axis == _ROWS else (problem.batch[axis], 1)
+    count = ceil_div(size, unit * max(int(size * share / unit), 1))
+    step = round_up(ceil_div(size, count), unit)
+    return [_panel(problem, axis, start, min(step, size - start)) for start in range(0, size, step)]
+
+
+def _panel(problem: Problem, axis: int, start: int, size: int) -> Problem:
+    def moved(plane: Plane, element_bytes: int) -> Plane:
+        bytes_ = start * (plane.row_stride if axis == _ROWS else plane.batch_strides[axis]) * element_bytes
+        misalignment = (plane.misalignment + bytes_) % VECTOR_BYTES
+        return plane._replace(pointer=plane.pointer.moved(bytes_), misalignment=misalignment)
+
+    def part(x: Matrix) -> Matrix:
+        planes = tuple(moved(plane, x.dtype.itemsize) for plane in x.planes)
+        return x._replace(planes=planes, rows=size if axis == _ROWS else x.rows)
+
+    return problem._replace(
+        batch=tuple(size if i == axis else whole for i, whole in enumerate(problem.batch)),
+        a=part(problem.a),
+        b=problem.b if axis == _ROWS else part(problem.b),
+        out=part(problem.out),
+        addend=problem.addend and part(problem.addend),
+    )
