@@ -17,6 +17,7 @@ from products import (
 )
 
 from torch_mma import MacroType
+from torch_mma.schedule.recipe import MOST_FOLDS
 
 ROUTES = [
     pytest.param(forced(MacroType.HOPPER_64_128_16), id="hopper", marks=pytest.mark.arch(90)),
@@ -138,6 +139,19 @@ def test_long_sums(target, options, draw):
 def test_very_long_sums_keep_float32_accuracy(target, options):
     a, b = operands("float32", 16, 16, 2**18, target.device, "TN", place=lambda x: x, draw=torch.rand)
     assert error(multiply(a, b, options=options), exact_product(a, b)) < HIGHEST_ERROR
+
+
+@pytest.mark.parametrize(
+    "options",
+    [forced(MacroType.AMPERE_16_8_8), forced(HOPPER_DIRECT), forced("HOPPER_64_64_16 cta=64x64x64 warp=64x64x64")],
+    ids=str,
+)
+def test_every_count_of_folds_keeps_float32_accuracy(target, options):
+    """The worst count is the last before the accumulators are emptied on the way."""
+    k_per_fold = options.tiles.instruction_tile.k * (2 if options._uses_tma else 1)
+    for folds in MOST_FOLDS, 500:
+        a, b = operands("float32", 64, 64, folds * k_per_fold, target.device)
+        assert error(multiply(a, b, options=options), exact_product(a, b)) < HIGHEST_ERROR
 
 
 @on_routes

@@ -13,7 +13,7 @@ from .options import MacroType, MmaOptions, Operand, is_k_major
 
 SPLIT_RUN = 16  # split float16 planes alternate along K: so many high halves, then their low halves
 SWIZZLE_SPAN = 64  # 16-bit elements in a line of TMA's 128-byte swizzle
-MOST_FOLDS = 512  # into one float32 accumulator, before their rounding errors near 4e-7
+MOST_FOLDS = 384  # into one float32 accumulator, before their rounding errors near 4e-7
 STORE_BUFFERS = 2  # of 16 such lines, for each of Hopper's consumer warps
 
 
