@@ -13,7 +13,7 @@ Call = Callable[[], Any]
 # A loaded chip hits its power limit and slows, so each burst is followed by a rest of this many times its length.
 _REST_FACTOR = 3
 _LONGEST_REST_SECONDS = 0.05
-_HEAD_START_CYCLES = 400_000
+_HEAD_START_CYCLES = 1_000_000
 
 
 def race(
@@ -30,6 +30,7 @@ def race(
         for name, calls in contenders.items():
             count = max(1, min(most_calls, round(burst / estimate(calls[0]))))
             bursts[name] = count, _capture([calls[i % len(calls)] for i in range(count)], pool_holder.pool())
+            bursts[name][1].replay()  # the first replay also uploads the graph
         samples: dict[str, list[float]] = {name: [] for name in contenders}
         for _ in range(repeats):
             for name, (count, graph) in bursts.items():
