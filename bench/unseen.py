@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import random
+import statistics
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
@@ -26,6 +27,7 @@ KINDS = ("float16", "bfloat16", "float32", "complex64", "planar-float16")
 LARGEST_SIZE = 8192
 MOST_BYTES, MOST_FLOPS = 2**30, 2**39  # a batch is cut down to these
 MOST_INPUTS = 16
+BURST_SECONDS, RACES = 5e-4, 3
 
 
 def cases(candidates: int = 8) -> Iterator[Case]:
@@ -40,8 +42,13 @@ def problems(count: int = 100, seed: int = 0) -> Iterator[Product]:
     for _ in range(count):
         m, n, k, batch = (round(math.exp(generator.uniform(0, math.log(LARGEST_SIZE)))) for _ in range(4))
         one = Product(generator.choice(KINDS), m, n, k, layout=generator.choice(LAYOUTS))
-        batch = min(batch, MOST_BYTES // (one.input_bytes + one.output_bytes), MOST_FLOPS // one.flops)
-        yield replace(one, batch=max(batch, 1)) if generator.random() < 0.5 else one
+        yield within_limits(replace(one, batch=batch)) if generator.random() < 0.5 else one
+
+
+def within_limits(product: Product) -> Product:
+    one = replace(product, batch=1)
+    batch = min(product.batch, MOST_BYTES // (one.input_bytes + one.output_bytes), MOST_FLOPS // one.flops)
+    return replace(product, batch=max(batch, 1))
 
 
 def _kernels(product: Product, count: int, gpu: Gpu) -> Iterator[Kernel]:
@@ -69,14 +76,17 @@ def _run(product: Product, count: int, device: torch.device) -> Row:
         except (ValueError, RuntimeError) as error:
             contest.notes.append(f"{name} failed, {describe(error)}")
 
-    seconds = _timing.race(contest.contenders, burst=5e-4, repeats=3)
+    # Two graphs of one short kernel can differ by a tenth, so each race captures its own.
+    races = [_timing.race(contest.contenders, burst=BURST_SECONDS, repeats=3) for _ in range(RACES)]
+    seconds = {name: statistics.median(race[name] for race in races) for name in contest.contenders}
     for record in records:
         record["seconds"] = seconds.get(record["options"])
+        record["races"] = [race.get(record["options"]) for race in races]
     bars = [Target("regret", 1.1, at_most=True)] + [Target("ratio", 0.9)] * (product.dtype.to_real() == torch.float32)
     row = contest.row({name: seconds[name] for name in rivals}, bars)
-    right = [record["seconds"] for record in records if record["seconds"] and not record["wrong"]]
-    row.figures["regret"] = seconds[OURS] / min([seconds[OURS], *right])
+    chosen = str(scheduler.plan_product(product.call(), gpu).options)
+    others = [x["seconds"] for x in records if x["seconds"] and not x["wrong"] and x["options"] != chosen]
+    row.figures["regret"] = seconds[OURS] / min([seconds[OURS], *others])
     row.wrong |= any(record.get("wrong") for record in records)
-    chosen = scheduler.plan_product(product.call(), gpu).options
-    row.details = {"problem": asdict(product), "chosen": str(chosen), "candidates": records}
+    row.details = {"problem": asdict(product), "chosen": chosen, "candidates": records}
     return row

@@ -1,8 +1,8 @@
 """The part of the cost model that all kernels share: from a kernel's demands to seconds on one GPU.
 
 Each kernel's module counts what a schedule does and prices it in cycles of the GPU's highest clock. The prices are a
-joint least-squares fit to the logarithms of some 6,000 schedules' times on an H200, so one may stand in for another,
-and none is a measurement by itself.
+joint fit (bench/fit.py) to the logarithms of some 10,000 schedules' times on an H200, so one may stand in for another,
+and none is a measurement by itself. Every float constant in those modules is a price.
 """
 
 import math
@@ -12,16 +12,16 @@ from .gpu import Gpu
 from .launch import ceil_div
 from .problem import Matrix, Problem
 
-LAUNCH_SECONDS = 6.91e-07
-MEMORY_EFFICIENCY = 0.988  # of the bus's rate
-WRITE_WEIGHT = 0.636  # of a byte written, against one read
-UNALIGNED_WRITE_WEIGHT = 0.559  # more, when rows do not start on vectors
-FEED_CYCLES = 0.00333  # lost by an SM for each byte that the average SM moves to or from L2
-L2_LATENCY_CYCLES = 239.0
-MEMORY_LATENCY_CYCLES = 679.0  # more
+LAUNCH_SECONDS = 6.61e-07
+MEMORY_EFFICIENCY = 0.968  # of the bus's rate
+WRITE_WEIGHT = 0.937  # of a byte written, against one read
+UNALIGNED_WRITE_WEIGHT = 0.221  # more, when rows do not start on vectors
+FEED_CYCLES = 0.00476  # lost by an SM for each byte that the average SM moves to or from L2
+L2_LATENCY_CYCLES = 436.0
+MEMORY_LATENCY_CYCLES = 376.0  # more
 SCATTER_CYCLES = 3  # for a store of less than a sector
-TAIL_WEIGHT = 0.729  # how far a last, partial wave of blocks counts as a whole one
-DISPATCH_CYCLES = 127.0  # for each block that an SM starts with
+TAIL_WEIGHT = 0.453  # how far a last, partial wave of blocks counts as a whole one
+DISPATCH_CYCLES = 149.0  # for each block that an SM starts with
 
 
 class Traffic(NamedTuple):

@@ -15,30 +15,31 @@ from .recipe import STORE_BUFFERS, SWIZZLE_SPAN, Recipe
 BAND_ROWS = 2048  # of the result, in one band of the tile order
 
 # Prices (see cost.py): of the main loop,
-MULTIPLY_ADDS_PER_CYCLE = 1880.0
-SHARED_BYTES_PER_CYCLE = 177.0
-STAGE_CYCLES = 185.0  # the least that a stage takes
-FOLD_CYCLES = 87.0
-FOLD_CYCLES_PER_COLUMN = 0.238
-UNIT_OVERLAP = 10.0
+MULTIPLY_ADDS_PER_CYCLE = 1930.0
+SHARED_BYTES_PER_CYCLE = 175.0
+STAGE_CYCLES = 175.0  # the least that a stage takes
+FOLD_CYCLES = 102.0
+FOLD_CYCLES_PER_COLUMN = 0.239
+UNIT_OVERLAP = 39.7
 # of loads,
-LOAD_WEIGHT = 2.96  # of a load's latency, which the stages share
-FEED_WEIGHT = 1.68
-STRADDLE_WEIGHT = 2.04  # more, for lines that cross cache lines
-MULTICAST_SAVING = 0.168  # of a shared operand's load on L2
-PAST_EDGE_CYCLES = 1.64  # for a line that TMA fills with zeros
-SHORT_READ_BYTES = 26.5  # memory's overhead for each piece of a row that is read
+LOAD_WEIGHT = 4.38  # of a load's latency, which the stages share
+FEED_WEIGHT = 1.38
+STRADDLE_WEIGHT = 0.8  # more, for lines that cross cache lines
+MULTICAST_SAVING = 0.538  # of a shared operand's load on L2
+PAST_EDGE_CYCLES = 1.74  # for a line that TMA fills with zeros
+SHORT_READ_BYTES = 17.0  # memory's overhead for each piece of a row that is read
+FILL_WEIGHT = 0.372  # of a step, for the first, whose load nothing hides
 # of the epilogue,
-TILE_CYCLES = 265.0
-STORE_BYTES_PER_CYCLE = 35.2
-SCALE_CYCLES_PER_COLUMN = 8.76
-COPY_OUT_CYCLES = 115.0  # for a warp's 16 rows by 32 columns, without TMA
-COPY_OUT_CYCLES_PER_NUMBER = 0.119
+TILE_CYCLES = 531.0
+STORE_BYTES_PER_CYCLE = 49.5
+SCALE_CYCLES_PER_COLUMN = 5.29
+COPY_OUT_CYCLES = 51.1  # for a warp's 16 rows by 32 columns, without TMA
+COPY_OUT_CYCLES_PER_NUMBER = 0.0999
 # and of the whole kernel.
-START_SECONDS = 7.91e-07
-CLUSTER_SECONDS = 1.71e-07
-BLOCK_OVERLAP = 8.0
-READ_OVERLAP = 2.74
+START_SECONDS = 7.44e-07
+CLUSTER_SECONDS = 8.85e-08
+BLOCK_OVERLAP = 7.06
+READ_OVERLAP = 2.25
 WRITE_OVERLAP = 1.0
 
 
@@ -131,6 +132,7 @@ def seconds(
         end += planes * (passes * COPY_OUT_CYCLES + results * COPY_OUT_CYCLES_PER_NUMBER)
         end += results * traffic.scatter_cycles * (slices == 1)
 
+    end += (rows * columns * batches * slices <= gpu.sms) * FILL_WEIGHT * step
     latency = steps * traffic.load_cycles * LOAD_WEIGHT * (3 if recipe.gauss else 1) / (options.stages or 2)
     feed = FEED_WEIGHT * feed * 2 * depth / slices + results * planes * out_bytes
     tiles = batches * rows * columns * slices

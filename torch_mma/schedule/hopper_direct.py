@@ -10,19 +10,18 @@ from .options import MacroType, MatMulTileOptions, MmaOptions
 from .recipe import Recipe
 
 # Prices (see cost.py).
-MULTIPLY_ADDS_PER_CYCLE = 700.0
-SHARED_BYTES_PER_CYCLE = 140.0
-SPLIT_CYCLES = 1.2  # for 32 numbers read and split into TF32
-FOLD_CYCLES = 0.25
-STEP_LATENCY_CYCLES = 200.0
-LONE_TENSOR_WEIGHT = 0.6
+MULTIPLY_ADDS_PER_CYCLE = 833.0
+SHARED_BYTES_PER_CYCLE = 324.0
+SPLIT_CYCLES = 3.71  # for 32 numbers read and split into TF32
+FOLD_CYCLES = 0.435
+STEP_LATENCY_CYCLES = 264.0
+LONE_TENSOR_WEIGHT = 0.619
 
 _LEAST_RESIDENT = 3  # blocks on an SM, so that some multiply while others split
 
 
 def tilings(recipe: Recipe) -> Iterator[MmaOptions]:
     for macro, k in (
-        (MacroType.HOPPER_64_128_16, 16),
         (MacroType.HOPPER_64_64_16, 32),
         (MacroType.HOPPER_64_64_16, 16),
         (MacroType.HOPPER_64_32_16, 32),

@@ -19,37 +19,38 @@ HOT_BYTES, HOT_TILES = 16384, 8  # an operand so small, read by so many tiles an
 LATE_START_MULTIPLY_ADDS = 2**22  # a block's work, from which crowding costs more than waiting for the kernel ahead
 
 # Prices (see cost.py): of the tensor cores and of an SM's issue slots, for one warp,
-MMA_CYCLES = 1.86
-SPLIT_CYCLES = 0.848  # for 32 numbers read and split into TF32
-FOLD_CYCLES = 0.0352
-RAGGED_COPY_CYCLES = 2.86  # for a copy that must check its bounds
-TILE_CYCLES = 56.3
-RESULT_CYCLES = 2.68
+MMA_CYCLES = 1.37
+SPLIT_CYCLES = 1.16  # for 32 numbers read and split into TF32
+FOLD_CYCLES = 0.0342
+RAGGED_COPY_CYCLES = 2.83  # for a copy that must check its bounds
+TILE_CYCLES = 28.1
+RESULT_CYCLES = 3.83
 SCALE_CYCLES = 8.41
-STORE_CYCLES = 1.6
-MATRIX_CYCLES = 50.0  # more, for each of several matrices in a block
-MATRIX_RESULT_CYCLES = 1.0
+STORE_CYCLES = 1.01
+MATRIX_CYCLES = 66.8  # more, for each of several matrices in a block
+MATRIX_RESULT_CYCLES = 0.931
 # of L1 and memory,
-SHARED_BYTES_PER_CYCLE = 326.0  # far above the real rate, because MMA_CYCLES pays for most reads of fragments
-LINE_CYCLES = 1.49  # for each cache line that a copy touches
-STRADDLE_WEIGHT = 0.534
-NARROW_COPY_CYCLES = 2.87  # for a copy of under 16 bytes a thread
+SHARED_BYTES_PER_CYCLE = 147.0
+LINE_CYCLES = 0.662  # for each cache line that a copy touches
+STRADDLE_WEIGHT = 0.45
+NARROW_COPY_CYCLES = 3.45  # for a copy of under 16 bytes a thread
 GATHER_CYCLES = 1  # more, for a number that is alone in its sector
-SHORT_READ_BYTES = 19.5  # memory's overhead for each piece of a row that is read
-UNIT_OVERLAP = 4.17
+SHORT_READ_BYTES = 16.0  # memory's overhead for each piece of a row that is read
+UNIT_OVERLAP = 3.93
 # of a block's latency,
-STEP_LATENCY_CYCLES = 168.0
-TILE_LATENCY_CYCLES = 1170.0
-LONE_WARP_WEIGHT = 2.1  # of a warp's own cycles
-LONE_TENSOR_WEIGHT = 0.827
-LOAD_WEIGHT = 1.61  # of a load's latency, which the stages share
-FIRST_LOAD_WEIGHT = 0.68
+STEP_LATENCY_CYCLES = 182.0
+TILE_LATENCY_CYCLES = 1120.0
+LONE_WARP_WEIGHT = 1.62  # of a warp's own cycles
+LONE_TENSOR_WEIGHT = 0.753
+LOAD_WEIGHT = 1.05  # of a load's latency, which the stages share
+FIRST_LOAD_WEIGHT = 0.575
 # and of the whole kernel.
-LATE_START_SECONDS = 9.32e-07
-CROWDING = 0.219
-BLOCK_OVERLAP = 2.13
-READ_OVERLAP = 3.49
-WRITE_OVERLAP = 2.0
+LONE_FEED_WEIGHT = 2.08  # more, if an SM has no other block to run meanwhile
+LATE_START_SECONDS = 6.34e-07
+CROWDING = 0.248
+BLOCK_OVERLAP = 1.61
+READ_OVERLAP = 2.73
+WRITE_OVERLAP = 1.95
 
 # Multiply-adds an SM does in a cycle by mma.sync, with float32 accumulation. sm_90's TF32 rate is a fitted price.
 _HALF_RATES = {70: 512, 75: 512, 80: 1024, 86: 256, 89: 256, 90: 1350, 100: 1024, 120: 256}
@@ -133,7 +134,7 @@ def registers(options: MmaOptions, recipe: Recipe) -> int:
     macro, repeats = options.macro, warp.n // instruction.n
     if options.direct:  # a warp holds its rows of the whole stage
         fragments = cta.k // 2 * recipe.planes_a * (1 + recipe.split)
-        return min(round_up(resources.accumulator_registers(options, recipe) + fragments + 24, 8), 256)
+        return min(round_up(resources.accumulator_registers(options, recipe) + fragments + cta.k + 16, 8), 256)
     fragments = 2 * macro.a_registers * recipe.planes_a + repeats * macro.b_registers * recipe.planes_b
     count = resources.accumulator_registers(options, recipe) + 48
     count += fragments * recipe.element.itemsize // 4 * (2 if recipe.split else 1)
@@ -226,6 +227,7 @@ def seconds(profile: Profile, traffic: cost.Traffic, gpu: Gpu, copies: list[cost
     busy = steps * step + end
     read = traffic.input_bytes * (1 + SHORT_READ_BYTES * pieces / feed)
     feed = steps * feed + matrices * height * width * planes * out_bytes
+    feed *= 1 + LONE_FEED_WEIGHT * (resident == 1)
     blocks = ceil_div(batches, matrices) * rows * columns * slices
     demand = cost.Demand(blocks, resident, busy, latency, feed, read, traffic.written_bytes(slices))
     overlaps = BLOCK_OVERLAP, READ_OVERLAP, WRITE_OVERLAP
