@@ -26,11 +26,12 @@ struct WarpGemm {
 
   // The strips take over the stages' memory.
   using Strip = ResultStrip<typename Config::Out, Math::kParts, Config::kWarpN>;
-  static constexpr int kMatrices = Config::kMatrices;
-  static_assert(kMatrices == 1 || (Config::kAsync && Config::kGate == kAlways && Tiles::kThreads == kWarpSize));
+  static constexpr int kMatrices = Config::kMatrices, kWarps = kMatrices * Tiles::kThreads / kWarpSize;
+  static_assert(kMatrices == 1 || (Config::kAsync && Config::kGate == kAlways && Tiles::kThreads == kWarpSize),
+                "several matrices take one warp each, and cp.async");
   static_assert(sizeof(Stage) <= Config::kStagePitch && sizeof(Strip) <= Config::kStripPitch &&
                     larger(Multiplier::kScratchBytes + Config::kStages * kMatrices * Config::kStagePitch,
-                           kMatrices* Tiles::kThreads / kWarpSize * Config::kStripPitch) == Config::kSharedBytes,
+                           Config::kStripPitch* kWarps) == Config::kSharedBytes,
                 "the scheduler must know the shared memory's size");
 
   struct Params {
