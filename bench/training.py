@@ -50,9 +50,9 @@ def problems(count: int, seed: int) -> Iterator[Product]:
     """Most are drawn as the random table's are. That seldom gives round sizes, or no small one, as models have."""
     generator = random.Random(seed)
 
-    def size(least: int, most: int) -> int:
+    def size(least: int, most: int, steps: tuple[int, ...] = (1, 8, 8, 32, 64)) -> int:
         drawn = round(math.exp(generator.uniform(math.log(least), math.log(most))))
-        return max(drawn // (step := generator.choice((1, 8, 8, 32, 64))) * step, least)
+        return max(drawn // (step := generator.choice(steps)) * step, least)
 
     for index, product in enumerate(unseen.problems(count, seed)):
         wide = generator.choice(("float32", "complex64", "complex64"))
@@ -67,6 +67,10 @@ def problems(count: int, seed: int) -> Iterator[Product]:
             product = Product(product.kind, *sizes, layout=product.layout)
         elif index % 16 == 5:
             product = Product(product.kind, *(size(16, 1024) for _ in range(3)), size(1, 4096), product.layout)
+        elif index % 16 in (6, 7, 8):  # a layer on few tokens, its weights' gradient, or any round sizes
+            ranges = ((1, 4), (32, 256), (32, 256)), ((1, 8), (1, 8), (128, 2048)), ((2, 64),) * 3
+            m, n, k = (64 * size(*bounds, steps=(1, 2, 4)) for bounds in ranges[index % 16 - 6])
+            product = Product(product.kind, m // generator.choice((1, 1, 2, 4)), n, k, layout=product.layout)
         yield unseen.within_limits(product)
 
 

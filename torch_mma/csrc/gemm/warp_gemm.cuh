@@ -29,9 +29,10 @@ struct WarpGemm {
   static constexpr int kMatrices = Config::kMatrices, kWarps = kMatrices * Tiles::kThreads / kWarpSize;
   static_assert(kMatrices == 1 || (Config::kAsync && Config::kGate == kAlways && Tiles::kThreads == kWarpSize),
                 "several matrices take one warp each, and cp.async");
+  static constexpr int kLoopBytes = Multiplier::kScratchBytes + Config::kStages * kMatrices * Config::kStagePitch;
+  static constexpr int kStripBytes = kWarps * Config::kStripPitch;
   static_assert(sizeof(Stage) <= Config::kStagePitch && sizeof(Strip) <= Config::kStripPitch &&
-                    larger(Multiplier::kScratchBytes + Config::kStages * kMatrices * Config::kStagePitch,
-                           Config::kStripPitch* kWarps) == Config::kSharedBytes,
+                    larger(kLoopBytes, kStripBytes) == Config::kSharedBytes,
                 "the scheduler must know the shared memory's size");
 
   struct Params {
