@@ -18,36 +18,36 @@ PIECE_LENGTH = 64  # of K, in a long sum
 MOST_PLAIN_PIECES = 128  # that one float32 total takes without compensation, and stays well within 4e-7
 
 # Prices (see cost.py): of an SM's issue slots, for one warp,
-MULTIPLY_ADD_CYCLES = 0.243
-LOAD_CYCLES = 0.88
-WIDEN_CYCLES = 0.0707
-SHORT_ROUND_WEIGHT = 1.01  # of a step that a last round loads in vain
-ITEM_CYCLES = 2.83
-AXIS_CYCLES = 17.2
-RESULT_CYCLES = 1.29
-SHUFFLE_CYCLES = 0.629
+MULTIPLY_ADD_CYCLES = 0.251
+LOAD_CYCLES = 0.937
+WIDEN_CYCLES = 0.0596
+SHORT_ROUND_WEIGHT = 1.03  # of a step that a last round loads in vain
+ITEM_CYCLES = 2.57
+AXIS_CYCLES = 17.9
+RESULT_CYCLES = 1.08
+SHUFFLE_CYCLES = 0.675
 # of the caches and memory,
-LINE_CYCLES = 0.288  # for each line that a warp's load touches
-WORD_CYCLES = 0.427  # and for each register that it fills
-STORED_LINE_CYCLES = 2.32
-STORED_SECTOR_CYCLES = 0.705
-FEED_WEIGHT = 0.487  # of the bytes that a warp reads, the share that L1 lacks
-SECTOR_FEED_BYTES = 85.0  # more, for each separate piece
-PARTIAL_FEED_BYTES = 23.4  # for each sector that a store covers only in part
-SHORT_READ_BYTES = 7.51  # memory's overhead for each piece of a row that is read
-UNIT_OVERLAP = 5.44
+LINE_CYCLES = 0.297  # for each line that a warp's load touches
+WORD_CYCLES = 0.448  # and for each register that it fills
+STORED_LINE_CYCLES = 2.29
+STORED_SECTOR_CYCLES = 0.689
+FEED_WEIGHT = 0.482  # of the bytes that a warp reads, the share that L1 lacks
+SECTOR_FEED_BYTES = 86.1  # more, for each separate piece
+PARTIAL_FEED_BYTES = 29.9  # for each sector that a store covers only in part
+SHORT_READ_BYTES = 12.6  # memory's overhead for each piece of a row that is read
+UNIT_OVERLAP = 5.19
 # of a block's latency,
-LONE_WARP_WEIGHT = 7.49  # of a warp's own cycles
-LONE_LINE_WEIGHT = 0.537
-LOAD_WEIGHT = 0.38
-CACHED_LOAD_CYCLES = 77.5
-SHUFFLE_LATENCY_CYCLES = 98.3
+LONE_WARP_WEIGHT = 6.91  # of a warp's own cycles
+LONE_LINE_WEIGHT = 0.7
+LOAD_WEIGHT = 0.444
+CACHED_LOAD_CYCLES = 57.8
+SHUFFLE_LATENCY_CYCLES = 98.8
 AXIS_LATENCY_CYCLES = 148.0  # its strides come through the constant cache
 # and of the whole kernel.
-CROWDING = 0.595
-BLOCK_OVERLAP = 1.37
-READ_OVERLAP = 1.6
-WRITE_OVERLAP = 2.98
+CROWDING = 0.593
+BLOCK_OVERLAP = 1.36
+READ_OVERLAP = 2.06
+WRITE_OVERLAP = 3.34
 
 # A thread's rows and columns of the result, by the number of lanes that share their sums.
 _BLOCKS = {

@@ -12,16 +12,16 @@ from .gpu import Gpu
 from .launch import ceil_div
 from .problem import Matrix, Problem
 
-LAUNCH_SECONDS = 6.61e-07
-MEMORY_EFFICIENCY = 0.968  # of the bus's rate
-WRITE_WEIGHT = 0.937  # of a byte written, against one read
-UNALIGNED_WRITE_WEIGHT = 0.221  # more, when rows do not start on vectors
-FEED_CYCLES = 0.00476  # lost by an SM for each byte that the average SM moves to or from L2
-L2_LATENCY_CYCLES = 436.0
-MEMORY_LATENCY_CYCLES = 376.0  # more
+LAUNCH_SECONDS = 6.64e-07
+MEMORY_EFFICIENCY = 0.845  # of the bus's rate
+WRITE_WEIGHT = 0.969  # of a byte written, against one read
+UNALIGNED_WRITE_WEIGHT = 0.155  # more, when rows do not start on vectors
+FEED_CYCLES = 0.00448  # lost by an SM for each byte that the average SM moves to or from L2
+L2_LATENCY_CYCLES = 421.0
+MEMORY_LATENCY_CYCLES = 359.0  # more
 SCATTER_CYCLES = 3  # for a store of less than a sector
-TAIL_WEIGHT = 0.453  # how far a last, partial wave of blocks counts as a whole one
-DISPATCH_CYCLES = 149.0  # for each block that an SM starts with
+TAIL_WEIGHT = 0.548  # how far a last, partial wave of blocks counts as a whole one
+DISPATCH_CYCLES = 147.0  # for each block that an SM starts with
 
 
 class Traffic(NamedTuple):

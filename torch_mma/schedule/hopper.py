@@ -15,32 +15,32 @@ from .recipe import STORE_BUFFERS, SWIZZLE_SPAN, Recipe
 BAND_ROWS = 2048  # of the result, in one band of the tile order
 
 # Prices (see cost.py): of the main loop,
-MULTIPLY_ADDS_PER_CYCLE = 1930.0
-SHARED_BYTES_PER_CYCLE = 175.0
-STAGE_CYCLES = 175.0  # the least that a stage takes
-FOLD_CYCLES = 102.0
-FOLD_CYCLES_PER_COLUMN = 0.239
-UNIT_OVERLAP = 39.7
+MULTIPLY_ADDS_PER_CYCLE = 2030.0
+SHARED_BYTES_PER_CYCLE = 186.0
+STAGE_CYCLES = 189.0  # the least that a stage takes
+FOLD_CYCLES = 104.0
+FOLD_CYCLES_PER_COLUMN = 0.247
+UNIT_OVERLAP = 55.0
 # of loads,
-LOAD_WEIGHT = 4.38  # of a load's latency, which the stages share
-FEED_WEIGHT = 1.38
-STRADDLE_WEIGHT = 0.8  # more, for lines that cross cache lines
-MULTICAST_SAVING = 0.538  # of a shared operand's load on L2
-PAST_EDGE_CYCLES = 1.74  # for a line that TMA fills with zeros
-SHORT_READ_BYTES = 17.0  # memory's overhead for each piece of a row that is read
-FILL_WEIGHT = 0.372  # of a step, for the first, whose load nothing hides
+LOAD_WEIGHT = 3.03  # of a load's latency, which the stages share
+FEED_WEIGHT = 1.62
+STRADDLE_WEIGHT = 0.976  # more, for lines that cross cache lines
+MULTICAST_SAVING = 0.287  # of a shared operand's load on L2
+PAST_EDGE_CYCLES = 2.24  # for a line that TMA fills with zeros
+SHORT_READ_BYTES = 7.59  # memory's overhead for each piece of a row that is read
+FILL_WEIGHT = 0.423  # of a step, for the first, whose load nothing hides
 # of the epilogue,
-TILE_CYCLES = 531.0
-STORE_BYTES_PER_CYCLE = 49.5
-SCALE_CYCLES_PER_COLUMN = 5.29
-COPY_OUT_CYCLES = 51.1  # for a warp's 16 rows by 32 columns, without TMA
-COPY_OUT_CYCLES_PER_NUMBER = 0.0999
+TILE_CYCLES = 482.0
+STORE_BYTES_PER_CYCLE = 40.1
+SCALE_CYCLES_PER_COLUMN = 4.47
+COPY_OUT_CYCLES = 46.6  # for a warp's 16 rows by 32 columns, without TMA
+COPY_OUT_CYCLES_PER_NUMBER = 0.108
 # and of the whole kernel.
-START_SECONDS = 7.44e-07
-CLUSTER_SECONDS = 8.85e-08
-BLOCK_OVERLAP = 7.06
-READ_OVERLAP = 2.25
-WRITE_OVERLAP = 1.0
+START_SECONDS = 7.57e-07
+CLUSTER_SECONDS = 1.23e-07
+BLOCK_OVERLAP = 4.81
+READ_OVERLAP = 3.91
+WRITE_OVERLAP = 1.07
 
 
 class Profile(NamedTuple):
@@ -119,7 +119,12 @@ def seconds(
         feed += copy.planes * span * (1 + STRADDLE_WEIGHT * copy.straddles) * (1 - saving)
         cuts, piece = (steps * slices, tile_k) if copy.k_major else (count, tile)
         pieces += copy.planes * size * (cuts > 1) / piece
-        past_edge += copy.planes * (tile - used) * (count > 1 or not copy.k_major)
+        if not copy.k_major:
+            past_edge += copy.planes * (tile - used) / sharers
+        elif count > 1:
+            past_edge += copy.planes * (tile - used)
+        else:  # its box is cut to fit, but a second sharer's still starts half a tile down
+            past_edge += copy.planes * min(used, tile - used) * (sharers - 1)
     read = traffic.input_bytes + SHORT_READ_BYTES * pieces * batches * depth
     step += PAST_EDGE_CYCLES * past_edge * tile_k / SWIZZLE_SPAN
 

@@ -10,12 +10,12 @@ from .options import MacroType, MatMulTileOptions, MmaOptions
 from .recipe import Recipe
 
 # Prices (see cost.py).
-MULTIPLY_ADDS_PER_CYCLE = 833.0
-SHARED_BYTES_PER_CYCLE = 324.0
-SPLIT_CYCLES = 3.71  # for 32 numbers read and split into TF32
-FOLD_CYCLES = 0.435
-STEP_LATENCY_CYCLES = 264.0
-LONE_TENSOR_WEIGHT = 0.619
+MULTIPLY_ADDS_PER_CYCLE = 858.0
+SHARED_BYTES_PER_CYCLE = 411.0
+SPLIT_CYCLES = 3.86  # for 32 numbers read and split into TF32
+FOLD_CYCLES = 0.682
+STEP_LATENCY_CYCLES = 199.0
+LONE_TENSOR_WEIGHT = 0.733
 
 _LEAST_RESIDENT = 3  # blocks on an SM, so that some multiply while others split
 

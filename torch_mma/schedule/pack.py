@@ -37,15 +37,15 @@ WITNESSES = 16
 GROUP = 8  # of K, that a thread packs at once
 
 # Prices (see cost.py).
-START_SECONDS = 1.58e-06
-RANGE_CHECK_SECONDS = 6.18e-06  # clearing the record, judging it, and the launch that then has nothing to do
-TRAFFIC_WEIGHT = 0.692
-REREAD_WEIGHT = 1.43  # of a scaled operand
-STRIP_WEIGHT = 0.798  # more, if it is read in strips
-LOAD_CYCLES = 0.137  # of an SM, for each load of a thread
-ROW_CYCLES = 5.84
-SCALED_ROW_CYCLES = 53.9  # more
-ROUND_SECONDS = 4.08e-07
+START_SECONDS = 1.59e-06
+RANGE_CHECK_SECONDS = 5.63e-06  # clearing the record, judging it, and the launch that then has nothing to do
+TRAFFIC_WEIGHT = 0.622
+REREAD_WEIGHT = 1.69  # of a scaled operand
+STRIP_WEIGHT = 0.933  # more, if it is read in strips
+LOAD_CYCLES = 0.14  # of an SM, for each load of a thread
+ROW_CYCLES = 6.09
+SCALED_ROW_CYCLES = 55.9  # more
+ROUND_SECONDS = 4.43e-07
 
 _RECORD_HEADER_WORDS = 2
 _TRACKS = 6  # two source planes, the target, the scales, the record, the first group

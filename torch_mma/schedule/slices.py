@@ -15,10 +15,10 @@ ROUND = 8  # slices that a thread loads at once
 MOST_ITEMS_FOR_MANY_LANES = 4096
 
 # Prices (see cost.py).
-JOIN_SECONDS = 7.48e-07
-ROUND_SECONDS = 4.18e-07
-LANE_SECONDS = 1.95e-08  # for each doubling of the lanes
-PASSES = 1.52  # over the buffer, at memory speed
+JOIN_SECONDS = 7.49e-07
+ROUND_SECONDS = 4.06e-07
+LANE_SECONDS = 3.06e-08  # for each doubling of the lanes
+PASSES = 1.28  # over the buffer, at memory speed
 
 
 def workspace_bytes(traffic: cost.Traffic, slices: int) -> int:

@@ -19,38 +19,38 @@ HOT_BYTES, HOT_TILES = 16384, 8  # an operand so small, read by so many tiles an
 LATE_START_MULTIPLY_ADDS = 2**22  # a block's work, from which crowding costs more than waiting for the kernel ahead
 
 # Prices (see cost.py): of the tensor cores and of an SM's issue slots, for one warp,
-MMA_CYCLES = 1.37
-SPLIT_CYCLES = 1.16  # for 32 numbers read and split into TF32
-FOLD_CYCLES = 0.0342
-RAGGED_COPY_CYCLES = 2.83  # for a copy that must check its bounds
-TILE_CYCLES = 28.1
-RESULT_CYCLES = 3.83
+MMA_CYCLES = 1.44
+SPLIT_CYCLES = 1.4  # for 32 numbers read and split into TF32
+FOLD_CYCLES = 0.0375
+RAGGED_COPY_CYCLES = 2.18  # for a copy that must check its bounds
+TILE_CYCLES = 30.2
+RESULT_CYCLES = 3.88
 SCALE_CYCLES = 8.41
-STORE_CYCLES = 1.01
-MATRIX_CYCLES = 66.8  # more, for each of several matrices in a block
-MATRIX_RESULT_CYCLES = 0.931
+STORE_CYCLES = 0.853
+MATRIX_CYCLES = 49.2  # more, for each of several matrices in a block
+MATRIX_RESULT_CYCLES = 0.855
 # of L1 and memory,
-SHARED_BYTES_PER_CYCLE = 147.0
-LINE_CYCLES = 0.662  # for each cache line that a copy touches
-STRADDLE_WEIGHT = 0.45
-NARROW_COPY_CYCLES = 3.45  # for a copy of under 16 bytes a thread
+SHARED_BYTES_PER_CYCLE = 188.0
+LINE_CYCLES = 0.641  # for each cache line that a copy touches
+STRADDLE_WEIGHT = 0.773
+NARROW_COPY_CYCLES = 4.18  # for a copy of under 16 bytes a thread
 GATHER_CYCLES = 1  # more, for a number that is alone in its sector
-SHORT_READ_BYTES = 16.0  # memory's overhead for each piece of a row that is read
-UNIT_OVERLAP = 3.93
+SHORT_READ_BYTES = 11.8  # memory's overhead for each piece of a row that is read
+UNIT_OVERLAP = 3.62
 # of a block's latency,
-STEP_LATENCY_CYCLES = 182.0
-TILE_LATENCY_CYCLES = 1120.0
-LONE_WARP_WEIGHT = 1.62  # of a warp's own cycles
-LONE_TENSOR_WEIGHT = 0.753
-LOAD_WEIGHT = 1.05  # of a load's latency, which the stages share
-FIRST_LOAD_WEIGHT = 0.575
+STEP_LATENCY_CYCLES = 172.0
+TILE_LATENCY_CYCLES = 1210.0
+LONE_WARP_WEIGHT = 1.56  # of a warp's own cycles
+LONE_TENSOR_WEIGHT = 0.682
+LOAD_WEIGHT = 1.17  # of a load's latency, which the stages share
+FIRST_LOAD_WEIGHT = 0.584
 # and of the whole kernel.
-LONE_FEED_WEIGHT = 2.08  # more, if an SM has no other block to run meanwhile
+LONE_FEED_WEIGHT = 3.27  # more, if an SM has no other block to run meanwhile
 LATE_START_SECONDS = 6.34e-07
-CROWDING = 0.248
-BLOCK_OVERLAP = 1.61
-READ_OVERLAP = 2.73
-WRITE_OVERLAP = 1.95
+CROWDING = 0.244
+BLOCK_OVERLAP = 1.68
+READ_OVERLAP = 4.55
+WRITE_OVERLAP = 1.88
 
 # Multiply-adds an SM does in a cycle by mma.sync, with float32 accumulation. sm_90's TF32 rate is a fitted price.
 _HALF_RATES = {70: 512, 75: 512, 80: 1024, 86: 256, 89: 256, 90: 1350, 100: 1024, 120: 256}
