@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import json
 import math
 import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +17,7 @@ from torch_mma.schedule import cores, cost, hopper, hopper_direct, pack, search,
 from torch_mma.schedule.gpu import Gpu
 from torch_mma.schedule.problem import output_of, problem_of
 
-from .training import FORMS
+from .training import FORMS, read_records
 
 # A price is a float constant of one of these modules.
 PRICES: list[tuple[ModuleType, str]] = [
@@ -48,11 +47,11 @@ def samples_of(index: int, record: dict[str, Any]) -> Iterator[Sample]:
         joining = slices.seconds(traffic, count, gpu) if count > 1 else 0
         if options.macro is MacroType.NO_MMA:
             m, n, lanes = options.tiles.cta_tile
-            return joining + next(cores.seconds(shaper, shaper.shape(m, n), lanes, [count], traffic, gpu))
+            return joining + next(cores.estimates(shaper, shaper.shape(m, n), lanes, [count], traffic, gpu)).seconds
         traits = options.macro.is_hopper, options._uses_tma, options.matrices > 1
         kind = next(x for x in kinds if (x.macro.is_hopper, x.uses_tma, x.along_batch) == traits)
         profile = kind.profile(options, search.read_widths(problem, kind.recipe), gpu)
-        return joining + search.Family(problem, traffic, kind, gpu).seconds(profile, options.cluster, count)
+        return joining + search.Family(problem, traffic, kind, gpu).candidate(profile, options.cluster, count).seconds
 
     for text, seconds in record["seconds"].items():
         yield Sample(index, seconds, functools.partial(estimate, MmaOptions.parse(text)))
@@ -115,7 +114,7 @@ def main() -> None:
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--rounds", type=int, default=8, help="default: 8")
     arguments = parser.parse_args()
-    records = [json.loads(line) for file in arguments.files for line in file.read_text().splitlines()]
+    records = read_records(arguments.files)
     fit([sample for index, record in enumerate(records) for sample in samples_of(index, record)], arguments.rounds)
     for module, name in PRICES:
         print(f"{Path(module.__file__).name}: {name} = {float(f'{getattr(module, name):.3g}')}")

@@ -1,13 +1,14 @@
-"""Times many schedules on problems that no table has, as data for bench.fit. Writes one line of JSON for each."""
+"""Times many schedules on problems that no table has, as data for the fits. Writes one line of JSON for each."""
 
 import argparse
 import functools
 import json
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -92,6 +93,10 @@ def measure(product: Product, candidates: list[MmaOptions], device: torch.device
 
 def record_of(product: Product, gpu: Gpu, seconds: dict[str, float]) -> dict[str, object]:
     return {"gpu": asdict(gpu), "form": type(product).__name__, "problem": asdict(product), "seconds": seconds}
+
+
+def read_records(files: Iterable[Path]) -> list[dict[str, Any]]:
+    return [json.loads(line) for file in files for line in file.read_text().splitlines()]
 
 
 def main() -> None:

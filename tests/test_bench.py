@@ -167,9 +167,9 @@ def test_random_problems_repeat_and_spread():
 
 
 def test_a_random_case_records_each_candidate(clock):
-    row = unseen._run(Product("complex64", 40, 50, 60, batch=2), 3, CPU)
+    row = unseen._run(Product("complex64", 40, 50, 60, batch=2), 8, CPU)
     records = json.loads(json.dumps(row.details))["candidates"]
-    assert 1 <= len(records) <= 3 and records[0]["options"] == row.details["chosen"]
+    assert len(records) == 8 and row.details["chosen"] in [record["options"] for record in records]
     assert all(record["estimate"] > 0 and record["seconds"] > 0 for record in records)
     assert row.figures["regret"] >= 1 and list(row.peers) == ["torch"] and not row.wrong
 

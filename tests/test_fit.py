@@ -1,4 +1,4 @@
-"""The tools that fit the cost model's prices."""
+"""The cost model's choice, and the tools that fit its prices and its network."""
 
 import json
 import re
@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from bench import fit, training, unseen
-from torch_mma.schedule import cost
+from bench import fit, fit_ranking, training, unseen
+from torch_mma.schedule import cost, ranking
 from torch_mma.schedule.gpu import Gpu
-from torch_mma.schedule.product import candidates
+from torch_mma.schedule.product import candidates, plan_product
 
 H100 = Gpu.named("sm_90")
 
@@ -39,3 +39,25 @@ def test_the_fit_finds_a_slower_launch(tmp_path):
     command = [sys.executable, "-m", "bench.fit", file, "--rounds", "3"]
     printed = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
     assert float(re.search(r"cost.py: LAUNCH_SECONDS = (\S+)", printed)[1]) > 1.2 * cost.LAUNCH_SECONDS
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_only_on_hopper_may_a_close_second_be_chosen(arch):
+    gpu, overruled = Gpu.named(arch), 0
+    for product in training.problems(200, 2):
+        estimates = {options: seconds for seconds, options in candidates(product.call(), gpu)}
+        behind = estimates[plan_product(product.call(), gpu).options] / min(estimates.values())
+        assert behind <= ranking.MARGIN, str(product)
+        overruled += behind > 1
+    assert bool(overruled) == (arch == "sm_90")
+
+
+def test_the_network_learns_what_the_prices_miss():
+    def race_in_which_slices_are_slow(product):
+        race = fit_ranking.Race.of(record_of(product))
+        return race._replace(seconds=[x.seconds * (1.3 if x.slices > 1 else 1) for x in race.candidates])
+
+    races = [race_in_which_slices_are_slow(product) for product in training.problems(400, 1)]
+    layers, unseen_races = fit_ranking.train(races[:300], epochs=40), races[300:]
+    before, after = (sum(race.regret(x) - 1 for race in unseen_races) for x in (None, layers))
+    assert after < 0.7 * before

@@ -1,6 +1,7 @@
 """Schedules of csrc/gemm/core_gemm.cuh, for NO_MMA. Its warp tile is a thread's block of the result, and its cta tile's
 k is the number of lanes that share such a block's sum."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -58,6 +59,7 @@ _BLOCKS = {
 _DOWN, _ACROSS = -1, -2  # beside the indices of batch axes
 
 
+@functools.cache
 def options_of(m: int, n: int, lanes: int, layout: MmaInputLayout) -> MmaOptions:
     tiles = MatMulTileOptions(GemmTile(m, n, lanes), GemmTile(m, n, 1), MacroType.NO_MMA.instruction_tile)
     return MmaOptions(MacroType.NO_MMA, tiles, layout)
@@ -146,10 +148,10 @@ def _footprint(spread: list[tuple[int, int]], bytes_: int) -> tuple[int, int]:
     return pieces, bytes_
 
 
-def estimates(
+def candidates(
     problem: Problem, traffic: cost.Traffic, gpu: Gpu, bound: Callable[[], float]
-) -> Iterator[tuple[float, GemmTile, int]]:
-    """(seconds, cta tile, slices) for the sensible schedules, less those that cannot come in under `bound()`."""
+) -> Iterator[tuple[cost.Estimate, GemmTile, int]]:
+    """(estimate, cta tile, slices) for the sensible schedules, less those that cannot come in under `bound()`."""
     results, k = math.prod(traffic[:3]), traffic.depth
     parts_a, parts_b = problem.a.parts, problem.b.parts
     warp_seconds = results / (32 * gpu.sms * gpu.clock_hz)  # of one cycle for each result
@@ -168,13 +170,13 @@ def estimates(
             shape = shapes[m, n]
             blocks, steps = ceil_div(results * lanes, m * n * THREADS), ceil_div(k, shape.step * lanes)
             counts = cost.slice_counts(blocks, steps, 4 * gpu.sms, 2 * shape.most_unroll)
-            for time, slices in zip(seconds(shaper, shape, lanes, counts, traffic, gpu), counts):
-                yield time, GemmTile(m, n, lanes), slices
+            for estimate, slices in zip(estimates(shaper, shape, lanes, counts, traffic, gpu), counts):
+                yield estimate, GemmTile(m, n, lanes), slices
 
 
-def seconds(
+def estimates(
     shaper: Shaper, shape: Shape, lanes: int, counts: Iterable[int], traffic: cost.Traffic, gpu: Gpu
-) -> Iterator[float]:
+) -> Iterator[cost.Estimate]:
     """For each count of slices."""
     m, n, vectors, step, _, order = shape
     spreads = [(step * shaper.column_bytes[0], lanes)], [(step * shaper.column_bytes[1], lanes)], [(0, 1)]
@@ -225,7 +227,7 @@ def seconds(
         feed = steps * (FEED_WEIGHT * fetched + SECTOR_FEED_BYTES * pieces_read) + PARTIAL_FEED_BYTES * partly_written
         demand = cost.Demand(blocks, resident, busy, latency, warps * feed, read, traffic.written_bytes(slices))
         overlaps = BLOCK_OVERLAP, READ_OVERLAP, WRITE_OVERLAP
-        yield cost.kernel_seconds(gpu, demand, overlaps, CROWDING * (gpu.sms / 2 < blocks))
+        yield cost.Estimate(cost.kernel_seconds(gpu, demand, overlaps, CROWDING * (gpu.sms / 2 < blocks)), demand)
 
 
 def _is_cut(shape: Shape, lanes: int, k: int) -> bool:

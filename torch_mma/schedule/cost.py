@@ -106,6 +106,11 @@ class Demand(NamedTuple):
     written: float
 
 
+class Estimate(NamedTuple):
+    seconds: float
+    demand: Demand
+
+
 def kernel_seconds(gpu: Gpu, demand: Demand, overlaps: tuple[float, float, float], crowding: float = 0) -> float:
     """`overlaps` say how well blocks hide their latency, their reads and their writes. `crowding` is how many
     blocks more than its share the fullest SM gets."""

@@ -98,9 +98,9 @@ def clusters(options: MmaOptions, rows: int, columns: int) -> list[tuple[int, in
     return [(1, 1), (2, 1) if along_m else (1, 2)]
 
 
-def seconds(
+def estimate(
     profile: Profile, traffic: cost.Traffic, gpu: Gpu, copies: list[cost.Copy], cluster: tuple[int, int], slices: int
-) -> float:
+) -> cost.Estimate:
     options, recipe, step, _ = profile
     (tile_m, tile_n, tile_k), warp, macro = options.tiles
     batches, m, n, depth = traffic[:4]
@@ -142,11 +142,8 @@ def seconds(
     feed = FEED_WEIGHT * feed * 2 * depth / slices + results * planes * out_bytes
     tiles = batches * rows * columns * slices
     demand = cost.Demand(tiles, 1, steps * step + end, latency, feed, read, traffic.written_bytes(slices))
-    return (
-        cost.kernel_seconds(gpu, demand, (BLOCK_OVERLAP, READ_OVERLAP, WRITE_OVERLAP))
-        + START_SECONDS
-        + CLUSTER_SECONDS * is_cluster
-    )
+    seconds = cost.kernel_seconds(gpu, demand, (BLOCK_OVERLAP, READ_OVERLAP, WRITE_OVERLAP))
+    return cost.Estimate(seconds + START_SECONDS + CLUSTER_SECONDS * is_cluster, demand)
 
 
 def launch(problem: Problem, options: MmaOptions, recipe: Recipe, gpu: Gpu, gate: work.Gate) -> Launch:

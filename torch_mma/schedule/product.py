@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from . import cores, hopper, pack, rules, slices, warp_mma
+from . import cores, hopper, pack, ranking, rules, slices, warp_mma
 from .builder import MmaBuilder
 from .gpu import Gpu
 from .launch import Launch, Workspace, ceil_div
@@ -36,8 +36,9 @@ def plan_product(call: ProductCall, gpu: Gpu) -> Plan:
         options, recipe = _forced(problem, call.options, call.precision, call.gauss, gpu)
         reason = "the caller's options"
     else:
-        best = search(problem, call.precision, call.gauss, gpu)[0]
-        options, recipe, reason = best.options, best.recipe, f"the least estimated time, {best.seconds * 1e6:,.1f} µs"
+        best = ranking.choose(problem, call.precision, call.gauss, gpu)
+        options, recipe = best.options, best.recipe
+        reason = f"the cost model's choice, estimated at {best.seconds * 1e6:,.1f} µs"
         if problem.a.dtype is torch.bfloat16 and gpu.arch < 80:
             reason = f"sm_{gpu.arch}'s tensor cores lack bfloat16, so CUDA cores compute it in float32"
 
@@ -61,7 +62,7 @@ def plan_product(call: ProductCall, gpu: Gpu) -> Plan:
 
 def candidates(call: ProductCall, gpu: Gpu) -> list[tuple[float, MmaOptions]]:
     """Every schedule that the cost model knows for a call with a non-empty result, by estimated seconds."""
-    found = search(problem_of(call, output_of(call)), call.precision, call.gauss, gpu, exhaustive=True)
+    found = search(problem_of(call, output_of(call)), call.precision, call.gauss, gpu)
     return [(candidate.seconds, candidate.options) for candidate in found]
 
 

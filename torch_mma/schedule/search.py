@@ -15,7 +15,7 @@ from .problem import Plane, Problem
 from .recipe import Recipe, Route, recipe_for
 
 MAX_TENSOR_CORE_SIZE = 2**29  # their kernels count rows, columns and tiles in 32 bits
-_MOST_CLUSTER_GAIN = 1.12  # a schedule slower than the best by more than this is not tried in a cluster too
+_MOST_CLUSTER_GAIN = 1.12  # a schedule that misses the bound by more than this is not tried in a cluster too
 
 
 class Candidate(NamedTuple):
@@ -24,6 +24,8 @@ class Candidate(NamedTuple):
     recipe: Recipe
     cluster: tuple[int, int]
     slices: int
+    demand: cost.Demand  # of its main kernel
+    packing_seconds: float = 0
 
     @property
     def options(self) -> MmaOptions:
@@ -90,10 +92,13 @@ class Family:
             for (x, k_major, written), planes in zip(moves, (recipe.planes_a, recipe.planes_b))
         ]
 
-    def seconds(self, profile: Any, cluster: tuple[int, int], count: int) -> float:
+    def candidate(self, profile: Any, cluster: tuple[int, int], count: int) -> Candidate:
         if self.uses_tma:
-            return self.packing_seconds + hopper.seconds(profile, self.traffic, self.gpu, self.copies, cluster, count)
-        return self.packing_seconds + warp_mma.seconds(profile, self.traffic, self.gpu, self.copies, count)
+            seconds, demand = hopper.estimate(profile, self.traffic, self.gpu, self.copies, cluster, count)
+        else:
+            seconds, demand = warp_mma.estimate(profile, self.traffic, self.gpu, self.copies, count)
+        packing = self.packing_seconds
+        return Candidate(packing + seconds, profile.options, profile.recipe, cluster, count, demand, packing)
 
     def candidates(self, bound: Callable[[], float]) -> Iterator[Candidate]:
         """Leaves out tiles far larger than the problem, and those that cannot come in under `bound()` seconds."""
@@ -118,27 +123,29 @@ class Family:
                     continue
                 may_cluster = self.uses_tma and count == 1
                 for cluster in hopper.clusters(profile.options, rows, columns) if may_cluster else [(1, 1)]:
-                    seconds = self.seconds(profile, cluster, count)
-                    yield Candidate(seconds, profile.options, profile.recipe, cluster, count)
-                    if seconds > _MOST_CLUSTER_GAIN * bound():
+                    yield (candidate := self.candidate(profile, cluster, count))
+                    if candidate.seconds > _MOST_CLUSTER_GAIN * bound():
                         break
 
 
-def search(problem: Problem, precision: str, gauss: bool, gpu: Gpu, exhaustive: bool = False) -> list[Candidate]:
-    """The best first. Unless `exhaustive`, only that one is sure to be there."""
+def search(problem: Problem, precision: str, gauss: bool, gpu: Gpu, margin: float = math.inf) -> list[Candidate]:
+    """The schedules whose estimates are at most `margin` times the least, the best first."""
     traffic = cost.Traffic.of(problem, gpu)
     workspace_limit = 1.6 * traffic.input_bytes + 64 * MIB
     found: list[Candidate] = []
+    limit = math.inf
 
     def bound() -> float:
-        return found[-1].seconds if found and not exhaustive else math.inf
+        return limit
 
     def offer(candidate: Candidate, workspace: int) -> None:
+        nonlocal limit
         if candidate.slices > 1:
             workspace += slices.workspace_bytes(traffic, candidate.slices)
             candidate = Candidate(candidate.seconds + slices.seconds(traffic, candidate.slices, gpu), *candidate[1:])
         if workspace <= workspace_limit and candidate.seconds < bound():
             found.append(candidate)
+            limit = min(limit, margin * candidate.seconds)
 
     def try_tensor_cores() -> None:
         for kind in kinds(problem, precision, gauss, gpu):
@@ -151,15 +158,15 @@ def search(problem: Problem, precision: str, gauss: bool, gpu: Gpu, exhaustive: 
     def try_cuda_cores() -> None:
         recipe = Recipe(Route.CORES, problem.a.dtype, problem.a.parts, problem.b.parts)
         layout = pack.layout_for(problem, recipe)
-        for seconds, tile, count in cores.estimates(problem, traffic, gpu, bound):
+        for (seconds, demand), tile, count in cores.candidates(problem, traffic, gpu, bound):
             if seconds < bound():
-                offer(Candidate(seconds, cores.options_of(*tile, layout), recipe, (1, 1), count), 0)
+                offer(Candidate(seconds, cores.options_of(*tile, layout), recipe, (1, 1), count, demand), 0)
 
     # The likely winner goes first, to rule out more of the rest.
     is_slight = min(traffic[1:4]) < 8 or math.prod(traffic[:4]) < 2**20
     for attempt in (try_cuda_cores, try_tensor_cores) if is_slight else (try_tensor_cores, try_cuda_cores):
         attempt()
-    return sorted(found, key=lambda candidate: candidate.seconds)
+    return sorted((x for x in found if x.seconds <= limit), key=lambda candidate: candidate.seconds)
 
 
 def kinds(problem: Problem, precision: str, gauss: bool, gpu: Gpu) -> Iterator[Kind]:

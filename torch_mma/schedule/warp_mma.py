@@ -188,7 +188,7 @@ def profile(options: MmaOptions, recipe: Recipe, widths: tuple[int, int], gpu: G
     return Profile(options, recipe, tensor, occupancy(options, recipe, widths, gpu)[1], warps, shared, issue, latency)
 
 
-def seconds(profile: Profile, traffic: cost.Traffic, gpu: Gpu, copies: list[cost.Copy], slices: int) -> float:
+def estimate(profile: Profile, traffic: cost.Traffic, gpu: Gpu, copies: list[cost.Copy], slices: int) -> cost.Estimate:
     options, recipe, tensor, resident, warps, shared, issue, lone_step = profile
     (tile_m, tile_n, tile_k), matrices = options.tiles.cta_tile, options.matrices
     batches, m, n, depth = traffic[:4]
@@ -232,8 +232,9 @@ def seconds(profile: Profile, traffic: cost.Traffic, gpu: Gpu, copies: list[cost
     demand = cost.Demand(blocks, resident, busy, latency, feed, read, traffic.written_bytes(slices))
     overlaps = BLOCK_OVERLAP, READ_OVERLAP, WRITE_OVERLAP
     if _starts_late(options, recipe, gpu, blocks, resident, steps):
-        return cost.kernel_seconds(gpu, demand, overlaps) + LATE_START_SECONDS
-    return cost.kernel_seconds(gpu, demand, overlaps, CROWDING * _may_crowd(gpu, blocks, resident))
+        return cost.Estimate(cost.kernel_seconds(gpu, demand, overlaps) + LATE_START_SECONDS, demand)
+    crowding = CROWDING * _may_crowd(gpu, blocks, resident)
+    return cost.Estimate(cost.kernel_seconds(gpu, demand, overlaps, crowding), demand)
 
 
 def _may_crowd(gpu: Gpu, blocks: int, resident: int) -> bool:

@@ -1,0 +1,83 @@
+"""Chooses among schedules whose estimates are too close to call.
+
+The prices of cost.py miss effects that have no simple formula, such as how blocks spread over SMs. A small network
+predicts each finalist's error from the same counts. bench/fit_ranking.py trains it, on timings from a Hopper.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from . import cost
+from .gpu import Gpu
+from .launch import ceil_div
+from .problem import Matrix, Problem
+from .recipe import Route
+from .search import Candidate, search
+
+WEIGHTS_FILE = Path(__file__).with_name("ranking.npz")
+MARGIN = 1.12  # of a finalist's estimate over the least, which bounds the harm of a wrong prediction
+MOST_FINALISTS = 8
+LEAST_GAIN = 0.02  # that overrules the estimates; a smaller one is within the network's own error
+LARGE_SIDE = 1024  # with M, N and K all so large, the estimates choose as well as the network does
+_SHARE_SCALE = 32  # spreads shares of 0 to 1 over the range in which log1p bends
+
+Layers = Sequence[np.ndarray]  # each a matrix, inputs by outputs, with the bias as a last row
+
+
+def choose(problem: Problem, precision: str, gauss: bool, gpu: Gpu) -> Candidate:
+    if gpu.arch != 90 or min(problem.shape[1:]) >= LARGE_SIDE:
+        return search(problem, precision, gauss, gpu, margin=1)[0]
+    finalists = search(problem, precision, gauss, gpu, MARGIN)[:MOST_FINALISTS]
+    return winner(problem, finalists, gpu, _layers()) if len(finalists) > 1 else finalists[0]
+
+
+def winner(problem: Problem, finalists: Sequence[Candidate], gpu: Gpu, layers: Layers) -> Candidate:
+    """`finalists` are in the order of their estimates."""
+    x = features(problem, finalists, gpu)
+    for layer in layers[:-1]:
+        x = x @ layer[:-1] + layer[-1]
+        x *= (1 + np.tanh(x / 2)) / 2  # SiLU, in a form that cannot overflow
+    errors = (x @ layers[-1][:-1, 0]).tolist()  # the last bias is the same for all
+    errors[0] -= LEAST_GAIN
+    return min(zip(finalists, errors), key=lambda pair: math.log(pair[0].seconds) + pair[1])[0]
+
+
+def features(problem: Problem, candidates: Sequence[Candidate], gpu: Gpu) -> np.ndarray:
+    """A row for each candidate. A change here needs new weights."""
+    a, b, out = problem.a, problem.b, problem.out
+    shared = [*problem.shape, a.dtype.itemsize, out.parts, a.is_row_major, b.is_row_major]
+    shared += map(_line_alignment, (a, b, out))
+    rows = []
+    for seconds, tiling, recipe, cluster, slices, demand, packing_seconds in candidates:
+        blocks, resident, busy, latency, feed, read, written = demand
+        tile, per_sm = tiling.tiles.cta_tile, ceil_div(blocks, gpu.sms)
+        waves = max(per_sm / resident, 1)
+        shares = (
+            waves * latency / (per_sm * busy),
+            cost.memory_seconds(read + written, gpu) / seconds,
+            feed * blocks / gpu.sms * cost.FEED_CYCLES / gpu.clock_hz / seconds,
+            blocks / (gpu.sms * resident),
+            per_sm * gpu.sms / blocks,
+            -out.rows % tile.m / out.rows,
+            -out.columns % tile.n / out.columns,
+        )
+        kernel = recipe.route is Route.CORES, recipe.route is Route.DIRECT, tiling.macro.is_hopper, tiling.matrices > 1
+        schedule = seconds * 1e6, packing_seconds * 1e7, slices, cluster != (1, 1), waves, per_sm, *tile
+        rows.append([*shared, *kernel, *schedule, *demand, *(_SHARE_SCALE * share for share in shares)])
+    return np.log1p(np.array(rows, dtype=float))
+
+
+def _line_alignment(matrix: Matrix) -> int:
+    """In bytes, up to a cache line."""
+    plane = matrix.planes[0]
+    return math.gcd(max(plane.row_stride, plane.column_stride) * matrix.dtype.itemsize, 128)
+
+
+@functools.cache
+def _layers() -> Layers:
+    with np.load(WEIGHTS_FILE) as arrays:
+        return [layer.astype(float) for layer in arrays.values()]
