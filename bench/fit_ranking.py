@@ -19,8 +19,8 @@ from torch_mma.schedule.search import Candidate, search
 
 from .training import FORMS, read_records
 
-WIDTHS = (64, 32)
-BATCH, LEARNING_RATE, WEIGHT_DECAY = 64, 0.01, 0.1
+WIDTHS = (64, 48, 32)
+BATCH, LEARNING_RATE, WEIGHT_DECAY = 128, 0.01, 0.1
 OUTPUT_SCALE = 0.1  # about the size of the errors to be predicted
 SHARED_ERROR_WEIGHT = 0.2  # an error that all of a problem's schedules share changes no choice
 OUTLIER_ERROR = 0.05

@@ -49,26 +49,40 @@ def winner(problem: Problem, finalists: Sequence[Candidate], gpu: Gpu, layers: L
 def features(problem: Problem, candidates: Sequence[Candidate], gpu: Gpu) -> np.ndarray:
     """A row for each candidate. A change here needs new weights."""
     a, b, out = problem.a, problem.b, problem.out
-    shared = [*problem.shape, a.dtype.itemsize, out.parts, a.is_row_major, b.is_row_major]
-    shared += map(_line_alignment, (a, b, out))
-    rows = []
-    for seconds, tiling, recipe, cluster, slices, demand, packing_seconds in candidates:
-        blocks, resident, busy, latency, feed, read, written = demand
-        tile, per_sm = tiling.tiles.cta_tile, ceil_div(blocks, gpu.sms)
-        waves = max(per_sm / resident, 1)
-        shares = (
-            waves * latency / (per_sm * busy),
-            cost.memory_seconds(read + written, gpu) / seconds,
-            feed * blocks / gpu.sms * cost.FEED_CYCLES / gpu.clock_hz / seconds,
-            blocks / (gpu.sms * resident),
-            per_sm * gpu.sms / blocks,
-            -out.rows % tile.m / out.rows,
-            -out.columns % tile.n / out.columns,
-        )
-        kernel = recipe.route is Route.CORES, recipe.route is Route.DIRECT, tiling.macro.is_hopper, tiling.matrices > 1
-        schedule = seconds * 1e6, packing_seconds * 1e7, slices, cluster != (1, 1), waves, per_sm, *tile
-        rows.append([*shared, *kernel, *schedule, *demand, *(_SHARE_SCALE * share for share in shares)])
+    batches, m, n, k = problem.shape
+    shared = [batches, m, n, k, a.dtype.itemsize, out.parts, a.is_row_major, b.is_row_major]
+    shared += [*map(_line_alignment, (a, b, out)), *(math.gcd(size, 8) for size in (m, n, k))]
+    rows = [[*shared, *_schedule_features(x, (m, n, max(k, 1))), *_demand_features(x, gpu)] for x in candidates]
     return np.log1p(np.array(rows, dtype=float))
+
+
+def _schedule_features(candidate: Candidate, sizes: tuple[int, int, int]) -> list[float]:
+    _, tiling, recipe, cluster, slices, *_ = candidate
+    tile = tiling.tiles.cta_tile
+    row: list[float] = [recipe.route is Route.CORES, recipe.route is Route.DIRECT, tiling.macro.is_hopper]
+    row += [*tile, tile.k == 1, tiling.matrices > 1, tiling.stages or 0, *cluster, slices, slices > 1]
+    for size, piece in zip(sizes, (tile.m, tile.n, tile.k * slices)):
+        row += [ceil_div(size, piece), _SHARE_SCALE * (-size % piece) / size]
+    return row
+
+
+def _demand_features(candidate: Candidate, gpu: Gpu) -> list[float]:
+    seconds, *_, demand, packing_seconds = candidate
+    blocks, resident, busy, latency, feed, read, written = demand
+    per_sm, fill, cycles = ceil_div(blocks, gpu.sms), blocks / (gpu.sms * resident), seconds * gpu.clock_hz
+    waves = max(per_sm / resident, 1)
+    shares = (
+        per_sm * busy / cycles,
+        waves * latency / (per_sm * busy),
+        feed * blocks / gpu.sms * cost.FEED_CYCLES / cycles,
+        cost.memory_seconds(read + written, gpu) / seconds,
+        packing_seconds / seconds,
+        written / (read + written),
+        per_sm * gpu.sms / blocks,
+        fill,
+    )
+    row = [seconds * 1e6, packing_seconds * 1e7, *demand, waves, per_sm, per_sm > 1, fill > 0.5, fill > 1]
+    return row + [_SHARE_SCALE * share for share in shares]
 
 
 def _line_alignment(matrix: Matrix) -> int:
