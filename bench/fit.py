@@ -14,10 +14,8 @@ import torch
 
 from torch_mma import MacroType, MmaOptions
 from torch_mma.schedule import cores, cost, hopper, hopper_direct, pack, search, slices, warp_mma
-from torch_mma.schedule.gpu import Gpu
-from torch_mma.schedule.problem import output_of, problem_of
 
-from .training import FORMS, read_records
+from .training import read_records, subject_of
 
 # A price is a float constant of one of these modules.
 PRICES: list[tuple[ModuleType, str]] = [
@@ -38,8 +36,7 @@ class Sample(NamedTuple):
 
 
 def samples_of(index: int, record: dict[str, Any]) -> Iterator[Sample]:
-    gpu, call = Gpu(**record["gpu"]), FORMS[record["form"]](**record["problem"]).call()
-    problem = problem_of(call, output_of(call))
+    gpu, call, problem = subject_of(record)
     shaper, kinds = cores.Shaper(problem), list(search.kinds(problem, call.precision, call.gauss, gpu))
 
     def estimate(options: MmaOptions) -> float:

@@ -14,10 +14,10 @@ from tqdm import trange
 
 from torch_mma.schedule import ranking
 from torch_mma.schedule.gpu import Gpu
-from torch_mma.schedule.problem import Problem, output_of, problem_of
+from torch_mma.schedule.problem import Problem
 from torch_mma.schedule.search import Candidate, search
 
-from .training import FORMS, read_records
+from .training import read_records, subject_of
 
 WIDTHS = (64, 48, 32)
 BATCH, LEARNING_RATE, WEIGHT_DECAY = 128, 0.01, 0.1
@@ -38,8 +38,7 @@ class Race(NamedTuple):
 
     @staticmethod
     def of(record: dict[str, Any]) -> "Race":
-        gpu, call, seconds = Gpu(**record["gpu"]), FORMS[record["form"]](**record["problem"]).call(), record["seconds"]
-        problem = problem_of(call, output_of(call))
+        (gpu, call, problem), seconds = subject_of(record), record["seconds"]
         timed = [x for x in search(problem, call.precision, call.gauss, gpu, 4) if str(x.options) in seconds]
         return Race(gpu, problem, timed, [seconds[str(x.options)] for x in timed])
 

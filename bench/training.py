@@ -19,6 +19,7 @@ from torch_mma._timing import Call
 from torch_mma.runtime.device import query_gpu
 from torch_mma.schedule import product as scheduler
 from torch_mma.schedule.gpu import Gpu
+from torch_mma.schedule.problem import Problem, output_of, problem_of
 
 from . import unseen
 from .contest import Contest
@@ -93,6 +94,11 @@ def measure(product: Product, candidates: list[MmaOptions], device: torch.device
 
 def record_of(product: Product, gpu: Gpu, seconds: dict[str, float]) -> dict[str, object]:
     return {"gpu": asdict(gpu), "form": type(product).__name__, "problem": asdict(product), "seconds": seconds}
+
+
+def subject_of(record: dict[str, Any]) -> tuple[Gpu, scheduler.ProductCall, Problem]:
+    call = FORMS[record["form"]](**record["problem"]).call()
+    return Gpu(**record["gpu"]), call, problem_of(call, output_of(call))
 
 
 def read_records(files: Iterable[Path]) -> list[dict[str, Any]]:
