@@ -103,6 +103,12 @@ def test_torch_func_and_forward_mode_pass_the_launcher(target):
         assert_near(torch.autograd.forward_ad.unpack_dual(result).tangent, tangent @ a.T)
 
 
+def test_the_results_tangent_is_not_the_addends(device):
+    addend, tangent, a = (randn(3, 3, dtype=F32, device=device) for _ in range(3))
+    _, result = jvp(lambda x: torch_mma.addmm(x, a, a).mul_(2) + x, (addend,), (tangent.clone(),))
+    assert_near(result, 3 * tangent)
+
+
 def test_no_grad_holds_inside_nested_transforms(device):
     def f(matmul, x):
         with torch.no_grad():

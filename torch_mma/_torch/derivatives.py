@@ -79,6 +79,8 @@ class TorchMmaProduct(SingleLevelFunction):
                         missing = tangents[slot] is None and primals[slot] is not None
                         operands[slot] = torch.zeros_like(primals[slot]) if missing else tangents[slot]
                     terms.append(ctx.product._replace(**dict(zip(Product._fields, operands))).run())
+            if all(x is None for x in tangents[:4]):  # a write to the result must not reach the addend's tangent
+                return terms[0].clone()
             return sum(terms[1:], terms[0])
 
 
