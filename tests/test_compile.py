@@ -228,6 +228,16 @@ def test_compiled_autograd_traces_the_launchers_node(target):
     assert 0 < counter.frame_count < 3
 
 
+def test_compiled_autograd_takes_the_derivatives_in_python(device):
+    for alpha in 2, 3j:
+        inputs = [randn(3, 3, device=device, grad=True) for _ in range(3)]
+        result, expected = (library.addmm(*inputs, alpha=alpha) for library in (torch_mma, torch))
+        seed = result.detach()
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+            result.backward(seed)
+        assert_near([x.grad for x in inputs], torch.autograd.grad(expected, inputs, seed))
+
+
 def test_tracing_once_the_launcher_is_detached():
     for attached in emulated(90), contextlib.nullcontext():
         torch.compiler.reset()

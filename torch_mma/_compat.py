@@ -14,14 +14,18 @@ _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 
 # torch.autocast(enabled=False) covers one device type, and costs more than a whole warm call.
 without_autocast = torch._C._DisableAutocast
-# torch.autograd.Function cannot be applied inside an op under torch.func, and register_autograd has no jvp.
-SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
 # A Function's jvp runs with forward mode off, and no public switch turns it back on.
 set_forward_mode = _set_fwd_grad_enabled
 # Nothing public tells whether torch.func is at work.
 _is_transforming = torch._C._are_functorch_transforms_active
 # Nor whether a mode, a subclass or a transform would see an op on this tensor, which then may have no memory.
 is_intercepted = torch._C._dispatch_isTensorSubclassLike
+
+
+class SingleLevelFunction(torch.autograd.function._SingleLevelFunction):
+    """torch.autograd.Function cannot be applied inside an op under torch.func, and register_autograd has no jvp."""
+
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
 
 def untraced(kernel: _Kernel) -> _Kernel:
