@@ -246,6 +246,15 @@ def test_an_expanded_second_operand_over_scattered_indices(target, options):
     assert_near(torch_mma.einsum("bkm,mnb->kn", a, b, options=options), expected)
 
 
+def test_two_expanded_operands_are_not_repeated_along_each_others_axes(target):
+    equation = "eakbl,fldkc->eafbdc"
+    a, b = meta(8, 32, 8, 32).expand(256, -1, -1, -1, -1), meta(32, 8, 32, 8).expand(256, -1, -1, -1, -1)
+    usual = torch_mma.explain(equation, a.contiguous(), b.contiguous(), arch="sm_90")
+    assert torch_mma.explain(equation, a, b, arch="sm_90").workspace_bytes <= usual.workspace_bytes
+    a, b = (randn(2, 2, 2, 2, device=target.device).expand(3, -1, -1, -1, -1) for _ in "ab")
+    assert_near(torch_mma.einsum(equation, a, b), torch.einsum(equation, exact(a), exact(b)))
+
+
 def test_explain_covers_a_chain():
     x, v = meta(1024, 1024), meta(1024, 64)
     one, plan = torch_mma.explain(x, v, arch="sm_90"), torch_mma.explain("ij,jk,kl->il", x, x, v, arch="sm_90")

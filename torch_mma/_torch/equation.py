@@ -132,6 +132,8 @@ def plan_pair(
             return of_views
         if batch_axes > _MOST_PRICED_BATCH_AXES:
             of_views = dataclasses.replace(of_views, _seconds=2 * of_views._seconds)
+    if min(expansions) > 1:  # one of them would be repeated along the other's expanded axes too
+        return Plan("both operands are expanded, so torch copies them first")
     corners = product._replace(a=a.as_strided((1, 1), (0, 0)), b=b.as_strided((1, 1), (0, 0)))
     call = corners.for_scheduler()._replace(closed=closed)
     # An axis with no stride in either operand counts as A's, and would repeat A's numbers if it were really B's.
