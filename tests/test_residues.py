@@ -296,6 +296,11 @@ def test_the_route_that_is_chosen(arch, dtype, shape, route):
         assert ("241, 233, 229" if dtype.is_complex else "256, 253, 251") in str(plan)
 
 
+def test_the_extra_moduli_take_no_room_for_their_results():
+    plan = plan_for(C128, 1, 2048, 2048, 2048)
+    assert plan.workspace_bytes // MIB == 17 * 2 * (4 + 2) + 15 * 2 * 2  # all of B, half of A, and half the results
+
+
 def test_what_an_int8_macro_refuses():
     options = MmaBuilder(MacroType.AMPERE_16_8_32).build()
     with pytest.raises(ValueError, match="cannot multiply torch.float16"):

@@ -177,7 +177,7 @@ def _stages(
             planes = _planes_of(panel, count + extra, workspace := head.rest(), cuts, within=(m, top, left))
             pairs = [(a, planes.a)][i > 0 :]  # the first block's planes start where the whole's do
         else:
-            planes = _planes_of(panel, count + extra, workspace := head.rest(), cuts, m < n)
+            planes = _planes_of(panel, count + extra, workspace := head.rest(), cuts, m < n, extra)
             pairs = [(panel.b, planes.b), (panel.a, planes.a)][:: -1 if m < n else 1][i > 0 :]
         stage = [passes.pack(x, y, batch, scheme, (hopeful, uneven), gpu) for x, y in pairs]
         stage += multiply(planes, 0, count, 1, hopeful, cuts)
@@ -212,6 +212,8 @@ def _bytes(problem: Problem, route: Residues) -> tuple[int, int, int]:
     head = 4096 + batches * (RECORD_BYTES * (m + n) + ceil_div(m, VERDICT_SIDE) * ceil_div(n, VERDICT_SIDE))
     line = 0 if problem.symmetry else cut.batches(problem.batch) * depth
     each = planes * (line + batches * route.options.split_k * rows)
+    if not problem.symmetry:
+        each -= _overlap(problem, cut, rows, planes, route.scheme.twins * route.scheme.extra_count)
     return head + planes * whole.batches(problem.batch) * rows * depth, each, round_up(cut.rows, CHUNK)
 
 
@@ -265,10 +267,12 @@ def _planes_of(
     workspace: Workspace,
     cuts: int,
     is_a_first: bool = False,
+    extra: int = 0,
     within: tuple[int, int, int] | None = None,
 ) -> Problem:
     """Its batch gains an axis of planes, and its result one more, of slices.
 
+    The last `extra` planes are multiplied after the others, so their results may overwrite the panel's first planes.
     `within` has the size of the symmetric product that it is a block of, and its first row and column there.
     """
     m, n, k = (round_up(size, CHUNK) for size in problem.shape[1:])
@@ -277,10 +281,18 @@ def _planes_of(
         size, top, left = within or (m, 0, 0)
         whole = _dense(workspace, 1, round_up(size, CHUNK), k, batch, problem.a)
         a, b = (_moved(whole, first * k)._replace(rows=rows) for first, rows in ((top, m), (left, n)))
-    else:
-        operands = ((problem.a, m), (problem.b, n))[::order]
-        a, b = [_dense(workspace, 1, rows, k, batch, x) for x, rows in operands][::order]
-    return Problem(batch, a, b, _dense(workspace, 1, m, n, (*batch, cuts)), symmetry=problem.symmetry)
+        return Problem(batch, a, b, _dense(workspace, 1, m, n, (*batch, cuts)), symmetry=problem.symmetry)
+    (whole, whole_rows), (panel, lines) = ((problem.a, m), (problem.b, n))[::order]
+    whole, out = _dense(workspace, 1, whole_rows, k, batch, whole), _dense(workspace, 1, m, n, (*batch, cuts))
+    workspace.bytes -= lines * _overlap(problem, panel, whole_rows, count, extra)
+    a, b = (whole, _dense(workspace, 1, lines, k, batch, panel))[::order]
+    return Problem(batch, a, b, out)
+
+
+def _overlap(problem: Problem, panel: Matrix, whole_rows: int, count: int, extra: int) -> int:
+    """The bytes that each line of a panel shares with its results."""
+    batches, _, _, k = problem.shape
+    return min(extra * batches * whole_rows, (count - extra) * panel.batches(problem.batch) * round_up(k, CHUNK))
 
 
 def _moved(x: Matrix, bytes_: int) -> Matrix:
