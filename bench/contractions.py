@@ -38,6 +38,13 @@ def shuffled(m: int, n: int, k: int, size: int) -> Contraction:
     return Contraction(f"{a},{b}->{out}", dict.fromkeys(labels, size), title=f"shuffled ({m}, {n}, {k}) of {size}")
 
 
+def in_operands_order(problem: Contraction) -> Contraction:
+    """The result has the free axes of A and then those of B, as tensordot's does."""
+    a, b, out = problem.terms
+    free = "".join(x for x in a + b if x in out)
+    return replace(problem, equation=f"{a},{b}->{free}", title=f"{problem.title}, result in order")
+
+
 class Accelerated(Contraction):
     def __str__(self) -> str:
         return f"{super().__str__()}, under accelerate"
@@ -77,6 +84,7 @@ EINSUMS: list[tuple[Contraction, float, float | Target]] = [
     (shuffled(19, 5, 5, 2), 1.8, NEAR_COPY_SPEED),
     (shuffled(6, 6, 18, 2), 3, NEAR_COPY_SPEED),
     (shuffled(12, 12, 10, 2), 4, 5.5),
+    (in_operands_order(shuffled(12, 12, 10, 2)), 4, 5.5),
     (shuffled(3, 3, 3, 16), 4, 5.5),
     (shuffled(5, 3, 3, 6), 1.5, 2.5),
     (Contraction("aibjc,klij->akblc", dict(a=32, i=2, b=4096, j=2, c=128, k=2, l=2)), 4.3, NEAR_COPY_SPEED),

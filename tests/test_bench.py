@@ -242,7 +242,7 @@ def test_one_wrong_element_fails_a_case_of_real_data(clock, monkeypatch):
 @pytest.fixture
 def tiny_contractions(clock, monkeypatch):
     """A function that runs the cases whose names hold a text. The profiler sees one kernel of ours."""
-    gate = replace(contractions.EINSUMS[6][0], sizes=dict.fromkeys("aibjckl", 3))
+    gate = replace(contractions.EINSUMS[7][0], sizes=dict.fromkeys("aibjckl", 3))
     einsums = [(contractions.shuffled(5, 2, 3, 2), 0.5, products.NEAR_COPY_SPEED), (gate, 0.5, 2)]
     grams = [(replace(gram, m=9, n=9, k=20), 0.5, 2) for gram, _, _ in contractions.GRAMS]
     for name, value in dict(EINSUMS=einsums, GRAMS=grams, HOST_CALLS=1).items():
