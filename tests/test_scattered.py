@@ -1,5 +1,6 @@
 """Contractions over axes that no view can merge, fused and staged."""
 
+import dataclasses
 import math
 import random
 import string
@@ -14,7 +15,7 @@ import torch_mma
 from torch_mma._torch.equation import plan_pair
 from torch_mma.schedule.gemm import catalogue
 from torch_mma.schedule.gpu import Gpu
-from torch_mma.schedule.scattered import choice
+from torch_mma.schedule.scattered import choice, gather, staged
 
 F16, F32, F64 = torch.float16, torch.float32, torch.float64
 # The sizes of the batch axes, the rows, the columns and the summed axes.
@@ -125,6 +126,32 @@ def test_signs_and_views(target, way):
     for x in spaced.conj(), a._neg_view(), a[:1].expand_as(a), a[..., :1].expand_as(a):
         for y in b, b.conj()._neg_view(), b[:, :1].expand_as(b):
             check(equation, x, y, as_matrices)
+
+
+@pytest.mark.parametrize("way", ["staged"], indirect=True)
+@pytest.mark.parametrize("dtype", [C64, F16], ids=str)
+def test_a_result_that_is_turned_and_written_in_whole_rows(target, way, dtype, monkeypatch):
+    """As a large one may be."""
+    plan_product, plans = staged.plan_product, []
+
+    def ever_faster(call, gpu):
+        plans.append(plan_product(call, gpu))
+        return dataclasses.replace(plans[-1], _seconds=1 / len(plans))
+
+    monkeypatch.setattr(staged, "plan_product", ever_faster)
+    monkeypatch.setattr(gather, "_LEAST_TILE_BYTES", gather._MOST_TILE_BYTES)
+    a, b = (torch.randn(shape, dtype=dtype, device=target.device) for shape in ((259, 3, 69), (69, 5, 3)))
+    orders = (2, 0, 1), (0, 2, 1), (2, 0, 1)
+    check("bkm,mlk->blm", a, b, lambda x, place: x.permute(orders[place]))
+    last = plan_of("bkm,mlk->blm", a, b, target.gpu)._launches[-1]
+    assert "(5, 259, 3)" in str(plans[-1]) and last.params.writing.run_length[0] % 69 == 0
+    assert all(axis.strides[2] > 1 for axis in last.params.steps.axes[: last.params.steps.rank])
+
+
+def test_a_gathered_result_is_turned_to_fill_its_tiles():
+    for m, n in (292, 361), (361, 292):
+        x, y = (torch.empty(shape, dtype=C64, device="meta") for shape in ((m, 361, 361), (361, n, 361)))
+        assert "(M, N, K) = (361, 292, 361)" in str(torch_mma.explain("bkm,mlk->blm", x, y, arch="sm_90"))
 
 
 @pytest.mark.parametrize("macro", ["AMPERE_16_8_16", "AMPERE_16_8_8", "AMPERE_16_16_32"])

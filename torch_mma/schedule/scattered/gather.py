@@ -6,10 +6,12 @@ from typing import Annotated, NamedTuple
 
 from ..gpu import Gpu
 from ..launch import Axis, Config, Kernel, Launch, Pointer, declared, merge_axes, round_up
-from .walks import OUT, RING_BYTES, A, Steps, Tile, Walk, count_of
+from .walks import OUT, RING_BYTES, A, Steps, Tile, Walk, count_of, largest_divisor
 
 _THREADS, _RESIDENT_BLOCKS = 256, 3
 _LEAST_TILE_BYTES, _MOST_TILE_BYTES = 2**13, 2**15
+LINE_BYTES, _SECTOR_BYTES = 128, 32
+_LEAST_RUN = 16
 
 
 @declared
@@ -27,6 +29,8 @@ def launch(axes: Sequence[Axis], source: Pointer, target: Pointer, number_bytes:
     """The axes have the source's strides in A's place and the target's in the result's. The fastest is the target's."""
     tile, size = Tile(merge_axes(axes), (number_bytes, 0, number_bytes)), max(number_bytes, 4)
     most = min(max(tile.bytes[OUT] // (2 * _RESIDENT_BLOCKS * gpu.sms), _LEAST_TILE_BYTES), _MOST_TILE_BYTES)
+    if most == _MOST_TILE_BYTES and _is_written_whole(row := tile.axes[0].size, number_bytes, gpu):
+        tile.extents[0], size, most = row, size * row, max(most, row * LINE_BYTES)
     most = min(most, gpu.shared_bytes // 4)
 
     def accept(axis: int, extent: int, longer: int) -> bool:
@@ -46,6 +50,13 @@ def launch(axes: Sequence[Axis], source: Pointer, target: Pointer, number_bytes:
     blocks = min(count_of(steps), gpu.sms * resident)
     arguments = GatherParams(source, target, first, stage, reading, writing, Steps.of(steps, 1, blocks))
     return Launch(kernel(number_bytes), blocks, arguments, first + 2 * stage)
+
+
+def _is_written_whole(row: int, number_bytes: int, gpu: Gpu) -> bool:
+    """Writes that end inside a sector are slow, so a tile should not cut such rows of the target. It must still have
+    room for a line of the source beside each number, and a walk must find runs in the row."""
+    has_room = row * LINE_BYTES <= gpu.shared_bytes // 4
+    return row * number_bytes % _SECTOR_BYTES > 0 and has_room and largest_divisor(row, _THREADS) >= _LEAST_RUN
 
 
 @functools.cache

@@ -25,6 +25,7 @@ from .walks import BATCH, COLUMNS, LAUNCH_SECONDS, OUT, ROWS, SUMS, A, B, role_o
 _ROLES = (SUMS, ROWS, BATCH), (SUMS, COLUMNS, BATCH), (COLUMNS, ROWS, BATCH)  # of A, B and the result, innermost first
 _DIMENSIONS = (BATCH, ROWS, SUMS), (BATCH, SUMS, COLUMNS), (BATCH, ROWS, COLUMNS)  # as matmul takes them
 _GATHER_PASSES = 2  # over its tensor
+_LEAST_SECONDS_TO_TURN = 2e-4  # a shorter product would not repay a second plan
 
 
 class Staged:
@@ -43,13 +44,16 @@ class Staged:
         views = self.views.copy()
         for t in sorted(range(3), key=lambda t: -self.bytes[t]):
             if (strides := self._in_place(t, settled)) is None:
-                strides = self.moved[t] = self._dense(t)
-                views[t] = views[t]._replace(slot=STAGING_SLOT - t, misalignment=0)
-            sizes, steps = zip(*[(self.sizes[role], strides[role]) for role in _DIMENSIONS[t]])
-            views[t] = views[t]._replace(sizes=sizes, strides=steps)
-        self.product = plan_product(
-            call._replace(a=(views[A],), b=(views[B],), sizes=views[OUT].sizes, out=views[OUT]), gpu
-        )
+                strides = self.moved[t] = self._dense(t, *_ROLES[t][:2])
+            views[t] = self._matrices(t, strides)
+        call = call._replace(a=(views[A],), b=(views[B],), sizes=views[OUT].sizes, out=views[OUT])
+        self.product = plan_product(call, gpu)
+        # A result that is gathered may as well be computed transposed, which the tiles may cover with less waste.
+        if OUT in self.moved and self.product._seconds > _LEAST_SECONDS_TO_TURN:
+            strides = self._dense(OUT, ROWS, COLUMNS)
+            turned = plan_product(call._replace(out=self._matrices(OUT, strides)), gpu)
+            if 0 < turned._seconds < self.product._seconds:
+                self.product, self.moved[OUT] = turned, strides
         gathering = memory_seconds(_GATHER_PASSES * sum([self.bytes[t] for t in self.moved]), gpu)
         self.seconds = self.product._seconds + gathering + LAUNCH_SECONDS * len(self.moved)
 
@@ -70,16 +74,22 @@ class Staged:
         settled.update(groups)
         return strides
 
-    def _dense(self, tensor: int) -> dict[int, int]:
-        inner, outer, _ = _ROLES[tensor]
-        vector = VECTOR_BYTES // self.views[tensor].dtype.itemsize
-        pitch = round_up(self.sizes[inner], vector) if self.sizes[inner] > 4 * vector else self.sizes[inner]
+    def _matrices(self, tensor: int, strides: dict[int, int]) -> View:
+        sizes, steps = zip(*[(self.sizes[role], strides[role]) for role in _DIMENSIONS[tensor]])
+        view = self.views[tensor]._replace(sizes=sizes, strides=steps)
+        return view._replace(slot=STAGING_SLOT - tensor, misalignment=0) if tensor in self.moved else view
+
+    def _dense(self, tensor: int, inner: int, outer: int) -> dict[int, int]:
+        """Rows start on cache lines, or at least on vectors, if they are long enough for that to waste little."""
+        length, size = self.sizes[inner], self.views[tensor].dtype.itemsize
+        is_long, is_short = length * size >= 16 * gather.LINE_BYTES, length * size <= 4 * VECTOR_BYTES
+        pitch = length if is_short else round_up(length, (gather.LINE_BYTES if is_long else VECTOR_BYTES) // size)
         return {inner: 1, outer: pitch, BATCH: pitch * self.sizes[outer]}
 
     def launches(self, workspace: Workspace) -> tuple[list[Launch], tuple[int, ...]]:
         """And where in the workspace each tensor is staged."""
         workspace.take(self.product.workspace_bytes)
-        before, after, places = [], [], [0, 0, 0]
+        launches, places = list(self.product._launches), [0, 0, 0]
         for t, strides in self.moved.items():
             size, own, axes = self.views[t].dtype.itemsize, Pointer(self.views[t].slot), []
             staged = workspace.take(size * strides[BATCH] * self.sizes[BATCH])
@@ -89,7 +99,7 @@ class Staged:
                     axes.append(Axis(length, (stride, 0, steps[t]) if t == OUT else (steps[t], 0, stride)))
                     stride *= length
             if t == OUT:
-                after.append(gather.launch(sorted(axes, key=lambda x: x.strides[OUT]), staged, own, size, self.gpu))
-            else:
-                before.append(gather.launch(axes, own, staged, size, self.gpu))
-        return [*before, *self.product._launches, *after], tuple(places)
+                launches.append(gather.launch(sorted(axes, key=lambda x: x.strides[OUT]), staged, own, size, self.gpu))
+            else:  # the larger operand comes last, and so is still in L2
+                launches.insert(0, gather.launch(axes, own, staged, size, self.gpu))
+        return launches, tuple(places)
