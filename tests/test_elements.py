@@ -396,6 +396,20 @@ def test_everyday_data_stays_on_the_packed_route(target, way):
     assert {names: share for names, share in shares.items() if share > 0.25} == {}
 
 
+@pytest.mark.parametrize("is_mirrored", [False, True])
+@on_ways("hopper", "hopper-complex", "turing-mixed")
+def test_lines_that_share_no_term_or_one_tiny_one(target, way, is_mirrored):
+    """Many elements of one line are in doubt. A few have a term, at the edges of what the judge skips as zeros."""
+    a, b = way.gaussians(target, (40, 40, 1400))
+    left, right = (b.mT, a.mT) if is_mirrored else (a, b)
+    left[0, 1::2] = right[::2, :24] = 0
+    for column, k in enumerate((126, 128, 382, 384, 638, 640, 1150, 1152, 1396)):
+        left[0, k] *= 2.0**-45
+        right[k, column] = 1j if right.is_complex() and column % 2 else 1
+    assert way.used(a, b) <= 1
+    assert way.arch < 80 or recomputed_tiles(way, target, a, b) == 0
+
+
 @pytest.mark.gpu
 @on_ways("hopper", "hopper-split")
 def test_a_captured_graph_follows_its_inputs(target, way):

@@ -39,6 +39,21 @@ class Dot {
     return {{x[0][0][0], a_imag}, {y[0][0][0], kComplexB ? y[kComplexB][0][0] : 0}};
   }
 
+  // Whether any of kCount terms, kStep apart, is not zero. B is read only where A is not zero.
+  template <int kCount, int kStep>
+  TORCH_MMA_DEVICE bool has_term(int k, int end) const {
+    float x[kCount][Config::A::kPlanes][1][1], y[kCount][Config::B::kPlanes][1][1];
+#pragma unroll
+    for (int i = 0; i < kCount; i++) a_.template read<false>(x[i], k + i * kStep, end - k - i * kStep);
+#pragma unroll
+    for (int i = 0; i < kCount; i++)
+      b_.template read<false>(y[i], k + i * kStep, x[i][0][0][0] != 0 || x[i][kComplexA][0][0] != 0);
+    bool found = false;
+#pragma unroll
+    for (int i = 0; i < kCount; i++) found |= y[i][0][0][0] != 0 || y[i][kComplexB][0][0] != 0;
+    return found;
+  }
+
   // By one thread. A NaN ends it early.
   TORCH_MMA_DEVICE Complex<float> sum(int first, int end) const {
     Complex<double> total = {};

@@ -52,6 +52,7 @@ class Judge {
   static constexpr int kSide = Config::kJudgedSide, kLines = 2 * kSide, kWarps = kLines / kWarpSize;
   static constexpr int kRowsEach = kSide / kWarps, kColumnsEach = kSide / kWarpSize;  // of a thread, in a whole tile
   static constexpr int kLoads = 4, kStretch = kLoads * kWarpSize;
+  static constexpr int kLeapLoads = 16 / Out::kParts, kLeap = kLeapLoads * kWarpSize;  // over terms that are zero
   static_assert(kRowsEach * kColumnsEach <= 64, "a thread's suspects are the bits of one word");
 
   struct Line {
@@ -63,6 +64,7 @@ class Judge {
 
   struct Shared {
     Line lines[kLines];
+    u64 suspects[kWarps][kWarpSize];
     float column_excess[kWarps][kSide];
     u32 is_doubtful[kWarps], is_beyond_repair;
   };
@@ -136,10 +138,10 @@ class Judge {
     ptx::sync_block();
     read_line();
     ptx::sync_block();
-    const u64 suspects = measure_all();
+    shared().suspects[thread_ / kWarpSize][lane()] = measure_all();
     const bool is_worth_repairing = !shared().is_beyond_repair;
     ptx::sync_block();
-    if (is_worth_repairing && !clear_or_repair(suspects)) ptx::atomic_or(&shared().is_beyond_repair, 1);
+    if (is_worth_repairing && !clear_or_repair()) ptx::atomic_or(&shared().is_beyond_repair, 1);
     ptx::sync_block();
     if (thread_ == 0 && shared().is_beyond_repair) {
       u32* listed = params_.work.listed;
@@ -164,8 +166,8 @@ class Judge {
     shared().lines[thread_] = line;
   }
 
-  TORCH_MMA_DEVICE Coordinates<int> element(int index, int lane) const {
-    return {index / kColumnsEach * kWarps + thread_ / kWarpSize, index % kColumnsEach * kWarpSize + lane};
+  TORCH_MMA_DEVICE Coordinates<int> element(int index, int warp, int lane) const {
+    return {index / kColumnsEach * kWarps + warp, index % kColumnsEach * kWarpSize + lane};
   }
 
   // Tests the lines, and returns which of this thread's elements their own size does not clear.
@@ -178,7 +180,7 @@ class Judge {
     for (int first = 0; first < kRowsEach * kColumnsEach; first += kAtOnce) {
       Measure measures[kAtOnce];
       measure(measures, [&](int i) {
-        const auto at = element(i, lane());
+        const auto at = element(i, thread_ / kWarpSize, lane());
         return Coordinates<int>{at.row + first / kColumnsEach * kWarps, at.column};
       });
       float row_excess[2] = {};
@@ -195,7 +197,7 @@ class Judge {
     }
 #pragma unroll
     for (int i = 0; i < kColumnsEach; i++)
-      shared().column_excess[thread_ / kWarpSize][element(i, lane()).column] = column_excess[i];
+      shared().column_excess[thread_ / kWarpSize][element(i, 0, lane()).column] = column_excess[i];
     ptx::sync_block();
     float excess = 0;
 #pragma unroll
@@ -243,8 +245,11 @@ class Judge {
     }
   }
 
-  // A warp takes its threads' suspects in turn. It gives up once they have cost as much as a few whole dot products.
-  TORCH_MMA_DEVICE bool clear_or_repair(u64 suspects) {
+  // A warp takes suspects in turn, and gives up once they have cost as much as a few whole dot products. Each of its
+  // lanes takes over from another warp, so the suspects of one row, or of one column, are spread over all warps.
+  TORCH_MMA_DEVICE bool clear_or_repair() {
+    const auto finder = [&](u32 lane) { return (thread_ / kWarpSize + lane) % kWarps; };
+    u64 suspects = shared().suspects[finder(lane())][lane()];
     const Span slice = params_.work.span(tile_, params_.k);
     int stretches = 2 * kRowsEach + 4 * ((slice.end - slice.first) / kStretch);
 #pragma unroll 1
@@ -252,7 +257,7 @@ class Judge {
       const u32 owner = ptx::lowest_lane(lanes), low = suspects, high = suspects >> 32;
       const int index = ptx::shuffle(low ? __ffs(low) - 1 : __ffs(high) + 31, owner);
       if (lane() == owner) suspects &= suspects - 1;
-      if (!walk(element(index, owner), stretches)) return false;
+      if (!walk(element(index, finder(owner), owner), stretches)) return false;
     }
     return true;
   }
@@ -275,7 +280,13 @@ class Judge {
         size = fmaf(magnitude(term.a) * row.unit, magnitude(term.b) * column.unit, size);
       }
       total = {total.real + piece.real, total.imag + piece.imag};
-      if (harm(row, column) <= params_.share * warp_reduce<Sum>(size)) return true;
+      const float bound = warp_reduce<Sum>(size);
+      if (harm(row, column) <= params_.share * bound) return true;
+      // Two sparse lines may have no term at all.
+#pragma unroll 1
+      for (; bound == 0 && k + kStretch < end; k += kLeap, stretches--) {
+        if (ptx::ballot(dot.template has_term<kLeapLoads, kWarpSize>(k + kStretch + lane(), end))) break;
+      }
     }
     Complex<float> sum[1] = {warp_reduce<Sum>(Complex<float>{float(total.real), float(total.imag)})};
     const auto& epilogue = params_.epilogue;

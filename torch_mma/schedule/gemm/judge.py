@@ -15,7 +15,7 @@ from .recipe import Recipe
 
 _THREADS = 2 * JUDGED_SIDE
 _WARPS, _RESIDENT_BLOCKS = _THREADS // 32, 4
-_SHARED_BYTES = 24 * _THREADS + 4 * _WARPS * (JUDGED_SIDE + 1) + 4
+_SHARED_BYTES = 32 * _THREADS + 4 * _WARPS * (JUDGED_SIDE + 1) + 8
 
 
 @declared
