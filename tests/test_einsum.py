@@ -161,6 +161,16 @@ def test_other_call_forms(device):
     assert_near(torch_mma.einsum(a, [..., 0, 1], b, [1, 100], [100, ..., 0]), (a @ b).movedim(-1, 0))
 
 
+@pytest.mark.parametrize(
+    "dtype, out_dtype",
+    [(torch.half, torch.float32), (torch.bfloat16, C64), (C32, C64), (torch.float32, torch.half)],
+)
+def test_the_sum_of_one_operand_is_rounded_once(device, dtype, out_dtype):
+    x = torch.tensor([2048, 1, 1, 1, 1, 1], device=device).to(dtype)
+    result = torch_mma.einsum("i->", x, out_dtype=out_dtype)
+    assert result.dtype == out_dtype and result.item() == (2052 if out_dtype == torch.half else 2053)
+
+
 def test_complex32_and_real_operands(device):
     a, b = randn(2, 3, 4, dtype=C32, device=device, grad=True), randn(4, 4, dtype=torch.half, device=device, grad=True)
     result = assert_matches(

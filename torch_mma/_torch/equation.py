@@ -65,6 +65,8 @@ def evaluate(
     terms = [_Term(copyable(x), labels) for x, labels in terms]
     if any(x.dtype == torch.complex64 for x in operands):  # so that no sum or pair is rounded to complex32
         terms = [_Term(x.to(torch.complex64) if x.dtype == torch.complex32 else x, labels) for x, labels in terms]
+    if len(terms) == 1 and out_dtype is not None:  # its sum is the result, which is rounded once
+        terms = [_Term(x.to(torch.promote_types(x.dtype, out_dtype)), labels) for x, labels in terms]
     terms = [term.keeping(_labels(terms[:i] + terms[i + 1 :]) + output) for i, term in enumerate(terms)]
     present = "".join(label for label in output if label in _labels(terms))
 
