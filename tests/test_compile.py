@@ -238,6 +238,14 @@ def test_compiled_autograd_takes_the_derivatives_in_python(device):
         assert_near([x.grad for x in inputs], torch.autograd.grad(expected, inputs, seed))
 
 
+def test_compiled_autograd_takes_a_reduction(device):
+    x = torch.randn(3, 5, device=device, requires_grad=True)
+    result = torch_mma.reduce(x, "max", dim=1).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        result.backward()
+    assert torch.equal(x.grad, torch.autograd.grad(x.amax(1).sum(), x)[0])
+
+
 def test_tracing_once_the_launcher_is_detached():
     for attached in emulated(90), contextlib.nullcontext():
         torch.compiler.reset()

@@ -45,6 +45,7 @@ class TorchMmaProduct(SingleLevelFunction):
         return result
 
     @staticmethod
+    @untraced  # compiled autograd would trace it, and torch 2.11's Dynamo mistakes NamedTuple._replace
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         if grad is None:
@@ -98,6 +99,7 @@ class TorchMmaReduction(SingleLevelFunction):
         return result
 
     @staticmethod
+    @untraced
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         call = ctx.call._replace(**dict(zip(ctx.names, ctx.saved_tensors)))
         return call.backward(grad, ctx.sizes), *[None] * (len(ctx.needs_input_grad) - 1)
