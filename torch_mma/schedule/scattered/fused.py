@@ -36,6 +36,7 @@ from .walks import (
     OUT,
     RING_BYTES,
     ROWS,
+    SECTOR_BYTES,
     SUMS,
     A,
     B,
@@ -51,7 +52,6 @@ from .walks import (
 _THREADS, _RESIDENT_BLOCKS, _SIDE = 256, 2, 4  # a thread sums a square of results
 _REGISTERS = REGISTERS_PER_SM // (_THREADS * _RESIDENT_BLOCKS)
 _STAGE_BYTES = 52 * 1024  # two blocks of two stages fill an SM
-_SECTOR_BYTES = 32
 _WARP_TILE = 32, 16, 8  # on tensor cores
 _LEAST_SPLIT_TERMS = 256  # in N x K. Below that, memory hides the time of CUDA cores
 # A tile first covers a sector of each tensor. It then grows within each of these rows, columns and batches in turn.
@@ -126,7 +126,7 @@ class Fused:
         self.units = _WARP_TILE if self.on_tensor_cores else (_SIDE, _SIDE, 1)  # to which M, N and K are padded
 
         self.tile, self.sides = Tile(axes, (a.dtype.itemsize, b.dtype.itemsize, out_dtype.itemsize)), [1, 1, 1, 1]
-        self.tile.grow(functools.partial(self._accept, _PHASES[-1]), _SECTOR_BYTES)
+        self.tile.grow(functools.partial(self._accept, _PHASES[-1]), SECTOR_BYTES)
         for limits in _PHASES:
             self.tile.grow(functools.partial(self._accept, limits))
         self.shape = self._shape(self.sides)

@@ -6,11 +6,11 @@ from typing import Annotated, NamedTuple
 
 from ..gpu import Gpu
 from ..launch import Axis, Config, Kernel, Launch, Pointer, declared, merge_axes, round_up
-from .walks import OUT, RING_BYTES, A, Steps, Tile, Walk, count_of, largest_divisor
+from .walks import OUT, RING_BYTES, SECTOR_BYTES, A, Steps, Tile, Walk, count_of, largest_divisor
 
 _THREADS, _RESIDENT_BLOCKS = 256, 3
 _LEAST_TILE_BYTES, _MOST_TILE_BYTES = 2**13, 2**15
-LINE_BYTES, _SECTOR_BYTES = 128, 32
+LINE_BYTES = 128
 _LEAST_RUN = 16
 
 
@@ -56,7 +56,7 @@ def _is_written_whole(row: int, number_bytes: int, gpu: Gpu) -> bool:
     """Writes that end inside a sector are slow, so a tile should not cut such rows of the target. It must still have
     room for a line of the source beside each number, and a walk must find runs in the row."""
     has_room = row * LINE_BYTES <= gpu.shared_bytes // 4
-    return row * number_bytes % _SECTOR_BYTES > 0 and has_room and largest_divisor(row, _THREADS) >= _LEAST_RUN
+    return row * number_bytes % SECTOR_BYTES > 0 and has_room and largest_divisor(row, _THREADS) >= _LEAST_RUN
 
 
 @functools.cache

@@ -17,6 +17,7 @@ MOST_STEP_AXES, _MOST_TILE_AXES = 32, 14  # no tile has 2**15 numbers
 RING_BYTES, _SPOT_BYTES = 64 * 24, 16
 _MOST_ODD_EXTENT = 64  # longer ones divide by 16, so that a walk can cut them into runs
 LAUNCH_SECONDS = 4e-6  # with the tables that a block makes first
+SECTOR_BYTES = 32
 _RUN_BYTES = 12  # what memory loses with each run that it starts
 
 
