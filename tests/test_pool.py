@@ -71,6 +71,12 @@ def python(script):
     return subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
 
 
+def test_a_first_call_reads_the_headers_once_for_all_its_kernels(header):
+    compiler.headers_digest.cache_clear()
+    assert len(set(Offline().handles(tiny(header, 4)))) == 4
+    assert compiler.headers_digest.cache_info().misses == 1
+
+
 def test_a_worker_builds_the_same_bytes_as_this_process(header):
     text = compiler.translation.source(tiny(header, 1)[0])
     assert compiler.compile_in_worker(text, 90) == compiler._compile(text, 90)

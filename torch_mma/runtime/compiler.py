@@ -25,8 +25,13 @@ def flags(arch: int) -> list[str]:
 
 def cubin(kernel: Kernel, arch: int, compile_: Callable[[str, int], bytes] | None = None) -> Path:
     text = translation.source(kernel)
-    key = (text, flags(arch), headers_digest(), version())
+    key = (text, *toolchain(arch))
     return cache.fetch(f"{kernel.name}.cubin", key, lambda: (compile_ or _compile)(text, arch))
+
+
+def toolchain(arch: int) -> tuple[object, ...]:
+    """What a cubin depends on, beside its own text."""
+    return flags(arch), headers_digest(), version()
 
 
 @functools.cache

@@ -59,6 +59,7 @@ class Device:
     def handles(self, kernels: list[Kernel]) -> list[int]:
         """The driver's handle of each kernel. New ones are built side by side."""
         if missing := [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._handles]:
+            compiler.toolchain(self.gpu.arch)  # or on a first call each thread would find NVRTC and read the headers
             with pool.started([functools.partial(self.build, kernel) for kernel in missing]) as jobs:
                 if late := wait(jobs, _SILENT_SECONDS).not_done:
                     names = ", ".join(kernel.name for kernel, job in zip(missing, jobs) if job in late)
