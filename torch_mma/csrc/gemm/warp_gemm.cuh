@@ -136,7 +136,13 @@ struct WarpGemm {
         typename B::Copy::Registers next_b;
         a.fetch(next_a, depth), b.fetch(next_b, depth);
         if (step > 0) Multiplier::multiply(accumulators, stage_of(~step & 1, 0), 0, [] {});
-        a.deposit(stage_of(step & 1, 0).a, next_a, depth), b.deposit(stage_of(step & 1, 0).b, next_b, depth);
+        // A K-major operand goes last: in the other order, ptxas makes a loop that is up to a tenth slower.
+        Stage& target = stage_of(step & 1, 0);
+        if constexpr (Config::B::kKMajor) {
+          a.deposit(target.a, next_a, depth), b.deposit(target.b, next_b, depth);
+        } else {
+          b.deposit(target.b, next_b, depth), a.deposit(target.a, next_a, depth);
+        }
         ptx::sync_block();
         step++, depth -= Config::kTileK;
       });
