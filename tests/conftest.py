@@ -28,6 +28,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+def pytest_runtest_logfinish():
+    """Workers share the GPU, and each would otherwise keep the memory of its largest test."""
+    torch.cuda.empty_cache()
+
+
 @pytest.fixture(params=["cpu", "cuda"] if HAS_GPU else ["cpu"])
 def device(request):
     """Each device as users have it: on "cpu" torch computes."""
