@@ -4,7 +4,8 @@ ptx/ has a host version of each header in csrc/ptx/, and runtime/ does their wor
 one after another. Asynchronous work is done only when it is waited for, and fresh memory holds NaN. A deadlock or a bad
 access raises a RuntimeError that names the block, the thread and the source lines.
 
-Fences, register limits, bank conflicts and blocks that wait for other clusters are not modelled.
+Tensor cores truncate their sums as the emulated chip does. Fences, register limits, bank conflicts and blocks that
+wait for other clusters are not modelled.
 """
 
 import contextlib
@@ -83,6 +84,9 @@ def emulated(arch):
         stack.callback(reset_devices, reset_devices(True))
         stack.callback(setattr, fills_tensors, "value", fills_tensors.value)
         fills_tensors.value = True
+        truncation = (ctypes.c_int64 * 2).in_dll(build.runtime(), "emulator_truncation")
+        stack.callback(truncation.__setitem__, slice(None), truncation[:])
+        truncation[:] = target.gpu.chip.truncation.fraction_bits, target.gpu.chip.truncation.group
         yield target.gpu
 
 

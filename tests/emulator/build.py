@@ -38,7 +38,8 @@ def allocator():
 def runtime():
     allocator()
     text = "".join(f"#include <runtime/{path.name}>\n" for path in sorted(HERE.glob("runtime/*.cpp")))
-    flags = [*HOST_CUDA, "-O2", "-fvect-cost-model=dynamic", "-fno-semantic-interposition", "-Wl,-Bsymbolic"]
+    flags = [*HOST_CUDA, "-O2", "-fno-semantic-interposition", "-Wl,-Bsymbolic"]
+    flags += ["-fvect-cost-model=dynamic", "-fno-trapping-math"]  # which vectorise the tensor cores' loops
     base = (compiler.SOURCE_DIR / "primitives/base.cuh").read_bytes()
     binary = _shared_object("runtime", text, flags, (base, _digest("*.cuh"), _digest("runtime/*")))
     return ctypes.CDLL(str(binary), ctypes.RTLD_GLOBAL)

@@ -9,6 +9,7 @@ extern "C" {
 void* memcpy(void*, const void*, decltype(sizeof(0))) noexcept;
 float fmaf(float, float, float) noexcept;
 float ceilf(float) noexcept;
+float copysignf(float, float) noexcept;
 float fabsf(float) noexcept;
 float fmaxf(float, float) noexcept;
 float fminf(float, float) noexcept;

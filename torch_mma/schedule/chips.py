@@ -4,6 +4,22 @@ import re
 from typing import NamedTuple
 
 
+class Truncation(NamedTuple):
+    """How tensor cores add. A group of products and the accumulator are aligned to their largest exponent, and each is
+    cut toward zero. Their sum is then cut to float32. The figures are those of the microsoft/MMA-Sim models."""
+
+    fraction_bits: int  # that an aligned term keeps
+    group: int  # of 16-bit products; a group of TF32 has half as many
+    # By how much a sum of one group, and of two, falls short on average, in units of 2^-24. Each lies between the
+    # emulator's figures for data of random signs and of one sign.
+    shortfalls: tuple[float, float]
+
+
+_VOLTA_SUMS = Truncation(23, 4, (0.36, 0.72))
+_TURING_SUMS = Truncation(24, 8, (0.6, 0.92))
+_HOPPER_SUMS = Truncation(25, 16, (0.65, 1.08))
+
+
 class Chip(NamedTuple):
     """A rate counts one SM's multiply-adds in a cycle, and is 0 without such a unit."""
 
@@ -15,6 +31,7 @@ class Chip(NamedTuple):
     float64_rate: int = 2  # on its fastest units
     int8_rate: int = 0
     tcgen05_rate: int = 0  # as wgmma's, but only torch drives these tensor cores
+    truncation: Truncation = _TURING_SUMS
     is_measured: bool = False  # the prices were fitted on it
     has_bfloat16: bool = True  # on its tensor cores
     starts_early: bool = False  # a kernel may start while the one ahead in its stream still runs
@@ -37,7 +54,7 @@ _EARLY = Chip((), 64, 0, has_bfloat16=False, reserved_shared_bytes=0, repairs=_C
 # An architecture that is not listed is like the one before it.
 CHIPS = {
     0: _EARLY,
-    70: _EARLY._replace(generations=_AMPERE[:1], half_rate=512, float64_rate=32),
+    70: _EARLY._replace(generations=_AMPERE[:1], half_rate=512, float64_rate=32, truncation=_VOLTA_SUMS),
     75: _EARLY._replace(generations=_AMPERE[:2], half_rate=64),  # a GTX 16 runs mma.sync without tensor cores
     80: Chip(_AMPERE, 64, 1024, 512, 0, 64, 2048),
     86: Chip(_AMPERE, 128, 256, 128, 0, 2, 512),
@@ -49,13 +66,14 @@ CHIPS = {
         512,
         128,
         1024,
+        truncation=_HOPPER_SUMS,
         starts_early=True,
         repairs=_HOPPER_DIRECT,
         residues=_HOPPER_RESIDUES,
     ),
-    100: Chip(_AMPERE, 128, 1024, 512, 0, 64, 2048, tcgen05_rate=4096, starts_early=True),
-    103: Chip(_AMPERE, 128, 1024, 512, 0, 2, 256, tcgen05_rate=4096, starts_early=True),
-    120: Chip(_AMPERE, 128, 256, 128, 0, 2, 512, starts_early=True),
+    100: Chip(_AMPERE, 128, 1024, 512, 0, 64, 2048, tcgen05_rate=4096, truncation=_HOPPER_SUMS, starts_early=True),
+    103: Chip(_AMPERE, 128, 1024, 512, 0, 2, 256, tcgen05_rate=4096, truncation=_HOPPER_SUMS, starts_early=True),
+    120: Chip(_AMPERE, 128, 256, 128, 0, 2, 512, truncation=_HOPPER_SUMS, starts_early=True),
 }
 
 _GEFORCE = r"RTX [2-5]0[5-9]0"  # these sum in float32 at half their tensor cores' rate

@@ -6,6 +6,7 @@
 namespace torch_mma::emulator {
 
 void sync_block();
+bool sync_block_or(bool predicate);
 void named_arrive(u32 id, u32 threads);
 void named_sync(u32 id, u32 threads);
 void sync_cluster();
@@ -24,6 +25,7 @@ namespace torch_mma::ptx {
 using emulator::named_arrive;
 using emulator::named_sync;
 using emulator::sync_block;
+using emulator::sync_block_or;
 
 template <int kArch = kTargetArch>
 void sync_cluster() {

@@ -46,6 +46,13 @@ void release_if_complete(NamedBarrier& barrier) {
 }
 
 void sync_block() { arrive(0, 0, true); }
+bool sync_block_or(bool predicate) {
+  const u32 generation = self->block->named[0].generation;
+  u32& last_true = self->block->true_votes[generation % 2];
+  if (predicate) last_true = generation + 1;
+  sync_block();
+  return last_true == generation + 1;
+}
 void named_arrive(u32 id, u32 threads) { arrive_named(id, threads, false); }
 void named_sync(u32 id, u32 threads) { arrive_named(id, threads, true); }
 

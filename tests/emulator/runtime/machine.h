@@ -60,6 +60,7 @@ struct Block {
   char* shared;
   NamedBarrier named[kNamedBarriers + kMaxThreads / kWarpgroupThreads];  // then one for each warpgroup
   std::map<u32, Mbarrier> mbarriers;                                     // by offset
+  u32 true_votes[2];  // 1 + the last even, and odd, generation of sync_block in which a thread voted true
 };
 
 // Does a warp-wide instruction, given the operands of each lane: null for one that takes no part.

@@ -1,13 +1,9 @@
 // The tensor cores: ldmatrix, mma.sync and wgmma. Below, g = lane / 4 and t = lane % 4.
 #include "machine.h"
-
-#define EMULATOR_VECTORIZED __attribute__((target_clones("arch=x86-64-v3", "default"), flatten))
+#include "sums.h"
 
 namespace torch_mma::emulator {
 namespace {
-
-// One instruction sums its products and the accumulator all but exactly, then rounds toward zero.
-float truncate(double sum) { return bit_cast<double>(bit_cast<u64>(sum) >> 29 << 29); }
 
 template <class Operands>
 Operands* const* whole_warp(void* const* operands) {
@@ -28,22 +24,21 @@ EMULATOR_VECTORIZED void decode(const void* __restrict source, Format format, in
 }
 
 // Adds a[16][depth] times b[depth][n] to the warp's accumulators, which every shape but Volta's lays out alike.
-EMULATOR_VECTORIZED void multiply(const double* a, const double* b, int depth, int n, float* const* d) {
-  using Four = double __attribute__((vector_size(32), aligned(8)));
+EMULATOR_VECTORIZED void multiply(const double* a, const double* b, Format format, int depth, int n, float* const* d) {
+  static double a_units[16 * 16], b_units[16 * 256];
+  find_units(a, format, 16 * depth, a_units);
+  find_units(b, format, depth * n, b_units);
+  const int group = group_size(format, depth);
   for (int column = 0; column < n; column += 8) {
-    for (int g = 0; g < 8; g++) {
-      Four sums[2][2] = {};
-      for (int k = 0; k < depth; k++) {
-        const auto row = reinterpret_cast<const Four*>(b + k * n + column);
-        const double upper = a[g * depth + k], lower = a[(g + 8) * depth + k];
-        sums[0][0] += upper * row[0], sums[0][1] += upper * row[1];
-        sums[1][0] += lower * row[0], sums[1][1] += lower * row[1];
+    for (int row = 0; row < 16; row++) {
+      const auto own = [&](int i) -> float& { return d[row % 8 * 4 + i / 2][column / 2 + row / 8 * 2 + i % 2]; };
+      double sums[8];
+      for (int i = 0; i < 8; i++) sums[i] = own(i);
+      for (int k = 0; k < depth; k += group) {
+        const int in_a = row * depth + k, in_b = k * n + column;
+        add_group(sums, {a + in_a, a_units + in_a}, {b + in_b, b_units + in_b}, group, n);
       }
-#pragma GCC unroll 4
-      for (int t = 0; t < 4; t++) {
-        float* own = d[4 * g + t] + column / 2;
-        for (int i = 0; i < 4; i++) own[i] = truncate(sums[i / 2][t / 2][t % 2 * 2 + i % 2] + own[i]);
-      }
+      for (int i = 0; i < 8; i++) own(i) = sums[i];
     }
   }
 }
@@ -89,7 +84,7 @@ void multiply_m16n8(void* const* operands) {
   for (int k = 0; k < depth; k++) {
     for (int n = 0; n < 8; n++) b[k * 8 + n] = values[(16 + n) * depth + k];
   }
-  multiply(values, b, depth, 8, d);
+  multiply(values, b, lanes[0]->format, depth, 8, d);
 }
 
 // float64 is summed term by term, and each is rounded to nearest.
@@ -105,7 +100,7 @@ EMULATOR_VECTORIZED void multiply_doubles(void* const* operands) {
   }
 }
 
-void multiply_m8n8k4(void* const* operands) {
+EMULATOR_VECTORIZED void multiply_m8n8k4(void* const* operands) {
   const auto lanes = whole_warp<Fragments>(operands);
   u32 words[kWarpSize][4];
   for (int lane = 0; lane < kWarpSize; lane++) {
@@ -126,7 +121,11 @@ void multiply_m8n8k4(void* const* operands) {
     for (int i = 0; i < 8; i++) {
       const double* a = matrices[lane / 4 % 4][0][lane / 16 * 4 + (lane & 1) + (i & 2)];
       const double* b = matrices[lane / 4 % 4][1][(i & 4) + (lane & 2) + (i & 1)];
-      lanes[lane]->d[i] = truncate(a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3] + lanes[lane]->d[i]);
+      double sum[] = {lanes[lane]->d[i]}, a_units[4], b_units[4];
+      find_units(a, Format::kHalf, 4, a_units);
+      find_units(b, Format::kHalf, 4, b_units);
+      add_group(sum, {a, a_units}, {b, b_units}, 4, 1);
+      lanes[lane]->d[i] = sum[0];
     }
   }
 }
@@ -204,7 +203,7 @@ void multiply_m64(const Wgmma* const* lanes) {
   }
   const int depth = read_operands(lanes, values);
   for (int i = 0; i < 16 * depth; i++) values[i] *= product.sign;
-  multiply(values, values + 16 * depth, depth, product.n, d);
+  multiply(values, values + 16 * depth, product.tf32_a ? Format::kTf32 : product.format, depth, product.n, d);
 }
 
 }  // namespace

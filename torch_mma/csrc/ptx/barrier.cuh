@@ -6,6 +6,8 @@
 namespace torch_mma::ptx {
 
 TORCH_MMA_DEVICE void sync_block() { __syncthreads(); }
+// Also tells whether `predicate` holds in any thread.
+TORCH_MMA_DEVICE bool sync_block_or(bool predicate) { return __syncthreads_or(predicate); }
 
 TORCH_MMA_DEVICE void named_arrive(u32 id, u32 threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
