@@ -37,6 +37,7 @@ TABLES = {
     "planning": "bench.planning:cases",
     "large": "bench.products:large",
     "data": "bench.data:cases",
+    "any-data": "bench.any_data:cases",
     "residues": "bench.data:residues",
     "shapes": "bench.products:shapes",
     "macros": "bench.products:macros",

@@ -8,7 +8,7 @@ import torch
 
 from torch_mma._cli import timing
 
-from . import matrices, peers
+from . import checks, matrices, peers
 from .case import OURS, Case, Row, Target
 from .contest import Contest, product_case
 from .matrices import Shaper, gaussian
@@ -71,9 +71,7 @@ def residues() -> Iterator[Case]:
     ):
         yield product_case(Product(kind, n, n, n), TORCH, bar, goal)
     yield product_case(Product("complex128", 3000, 5000, 3500), TORCH, 2, 2.7)
-    wide = Shaped("complex128", SIZE, SIZE, SIZE)
-    yield _case(replace(wide, left=matrices.kernel), 1.8, 2.5)
-    yield _case(replace(wide, is_graded=True), 0.7, 0.95)
+    yield _case(Shaped("complex128", SIZE, SIZE, SIZE, left=matrices.kernel), 1.8, 2.5)
     yield product_case(Product("complex128", 8, 8, 8, 65536), TORCH, 1.5, NEAR_COPY_SPEED)
     gate = Contraction("aibjc,klij->akblc", dict(a=16, i=2, b=4096, j=2, c=128, k=2, l=2), torch.complex128)
     yield product_case(gate, {"torch": peers.einsum(gate.equation)}, 3, NEAR_COPY_SPEED)
@@ -85,7 +83,8 @@ def _case(product: Shaped, bar: float, goal: float, rivals: Mapping[str, Peer] =
 
 def _run(product: Shaped, rivals: Mapping[str, Peer], bar: float, goal: float, device: torch.device) -> Row:
     contest = Contest(product, device)
-    used = _allowance_used(product, *contest.inputs[0])
+    a, b = contest.inputs[0]
+    used = checks.allowance_used(product.ours(a, b)(), a @ b, a, b, product.precision)
     contest.enter(OURS, product.ours)
     for name, peer in rivals.items():
         contest.enter_peer(name, peer)
@@ -93,12 +92,3 @@ def _run(product: Shaped, rivals: Mapping[str, Peer], bar: float, goal: float, d
     row.figures["allowance"] = used
     row.wrong |= not used <= 1
     return row
-
-
-def _allowance_used(product: Shaped, a: torch.Tensor, b: torch.Tensor) -> float:
-    """By the worst element. A sample of rows could miss the one that holds an outlier."""
-    result = product.ours(a, b)()
-    if a.real.dtype is torch.float64:  # against torch's own, whose error is a small part of the allowance
-        return float(((result - a @ b).abs() / matrices.wide_allowance(a, b)).max())
-    a, b = (x.to(torch.promote_types(x.dtype, torch.float64)) for x in (a, b))
-    return float(((result - a @ b).abs() / matrices.allowance(a, b, product.precision)).max())

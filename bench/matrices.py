@@ -124,3 +124,52 @@ def graded(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """The same product, in a basis whose scales no float16 spans."""
     scales = 2.0 ** torch.randint(-30, 31, a.shape[-1:], device=a.device)
     return a * scales, b / scales[:, None]
+
+
+def very_heavy_tailed(x: Tensor) -> Tensor:
+    return x * (3 * torch.randn_like(x.real)).exp()
+
+
+def near_identity(x: Tensor) -> Tensor:
+    return torch.eye(*x.shape[-2:], device=x.device) + 1e-11 * x
+
+
+def ladder(x: Tensor) -> Tensor:
+    """An oscillator's lowering operator: the roots of 1, 2, 3... just above the diagonal."""
+    result = torch.zeros_like(x)
+    steps = result.diagonal(1, -2, -1)
+    steps.copy_(torch.arange(1, steps.shape[-1] + 1, dtype=x.real.dtype, device=x.device).sqrt())
+    return result
+
+
+def logit_gradient(x: Tensor, deviation: float) -> Tensor:
+    """Of the summed cross-entropy. The larger the logits' deviation, the more confident the model."""
+    return (deviation * x.real).softmax(-1) - one_hot(x)
+
+
+def one_hot(x: Tensor) -> Tensor:
+    labels = torch.randint(x.shape[-1], (*x.shape[:-1], 1), device=x.device)
+    return torch.zeros_like(x).scatter_(-1, labels, 1)
+
+
+def one_inf(x: Tensor) -> Tensor:
+    x = x.clone()
+    x[..., x.shape[-2] // 3, x.shape[-1] // 5] = math.inf
+    return x
+
+
+def inf_column(x: Tensor) -> Tensor:
+    x = x.clone()
+    x[..., x.shape[-1] // 5] = math.inf
+    return x
+
+
+def scattered_nan(x: Tensor) -> Tensor:
+    return x.masked_fill(torch.rand_like(x.real) < 1e-5, math.nan)
+
+
+def nan_padded(x: Tensor) -> Tensor:
+    """Each matrix has a length of its own, of at least half its rows. A masked softmax leaves NaN in the rest."""
+    rows = x.shape[-2]
+    lengths = torch.randint(rows // 2, rows, (*x.shape[:-2], 1, 1), device=x.device)
+    return x.masked_fill(torch.arange(rows, device=x.device)[:, None] >= lengths, math.nan)

@@ -1,0 +1,62 @@
+"""Checks one product under accelerate(), and times it beside plain torch by the wall clock."""
+
+import contextlib
+import statistics
+import time
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import torch_mma
+
+from . import checks
+from .case import OURS, Row, row_of
+
+BURST_SECONDS, MOST_CALLS = 3e-3, 64
+REST_FACTOR, LONGEST_REST_SECONDS = 3, 0.05  # a loaded chip hits its power limit and slows
+
+
+def measure(a: Tensor, b: Tensor, turns: int) -> Row:
+    """A row without bars. Its details say whether the product was taken."""
+    accelerated = torch_mma.accelerate(dtypes=[a.dtype])
+    with accelerated as report:
+        result = a @ b
+    is_taken = report.taken > 0
+    expected = a @ b
+    same_pattern = checks.has_pattern_of(result, expected)
+    used = checks.allowance_used(result, expected, a, b)
+    del result, expected
+
+    row = row_of(_race(a, b, {OURS: accelerated, "torch": contextlib.nullcontext()}, turns))
+    row.figures["allowance"] = used
+    row.details["taken"] = is_taken
+    if not is_taken:
+        row.notes.append("left to torch")
+    if not same_pattern:
+        row.wrong = True
+        row.notes.append("its infinities and NaNs are not torch's")
+    if not used <= 1:
+        row.wrong = True
+        row.notes.append(f"an element's error is {used:.3g} times its bound")
+    return row
+
+
+def _race(a: Tensor, b: Tensor, sides: dict[str, Any], turns: int) -> dict[str, float]:
+    """Each side's median seconds a call. A side is the context in which its bursts run."""
+    synchronize = torch.get_device_module(a.device).synchronize
+
+    def burst(name: str, calls: int) -> float:
+        with sides[name]:
+            synchronize()
+            start = time.perf_counter()
+            for _ in range(calls):
+                a @ b
+            synchronize()
+            seconds = time.perf_counter() - start
+        time.sleep(min(REST_FACTOR * seconds, LONGEST_REST_SECONDS))
+        return seconds / calls
+
+    counts = {name: max(1, min(MOST_CALLS, round(BURST_SECONDS / burst(name, 1)))) for name in sides}
+    rounds = [{name: burst(name, counts[name]) for name in sides} for _ in range(turns)]
+    return {name: statistics.median(times[name] for times in rounds) for name in sides}
