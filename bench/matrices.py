@@ -173,3 +173,70 @@ def nan_padded(x: Tensor) -> Tensor:
     rows = x.shape[-2]
     lengths = torch.randint(rows // 2, rows, (*x.shape[:-2], 1, 1), device=x.device)
     return x.masked_fill(torch.arange(rows, device=x.device)[:, None] >= lengths, math.nan)
+
+
+def cauchy(x: Tensor) -> Tensor:
+    return x * torch.empty_like(x.real).cauchy_()
+
+
+def graded_rows(x: Tensor) -> Tensor:
+    return x * 2.0 ** torch.randint(-20, 21, (x.shape[-2], 1), device=x.device)
+
+
+def spectrum(x: Tensor) -> Tensor:
+    """Its columns fall steadily from 1 to 1e-12, as singular vectors times their values do."""
+    return x * torch.logspace(0, -12, x.shape[-1], device=x.device)
+
+
+def very_sparse(x: Tensor) -> Tensor:
+    """About four numbers to a row, as in a graph's adjacency matrix."""
+    return x * (torch.rand_like(x.real) < 4 / x.shape[-1])
+
+
+def banded(x: Tensor) -> Tensor:
+    return x.tril(8).triu(-8)
+
+
+def block_diagonal(x: Tensor) -> Tensor:
+    """In eight blocks, as a symmetry makes them."""
+    rows, columns = (8 * torch.arange(size, device=x.device) // size for size in x.shape[-2:])
+    return x * (rows[:, None] == columns)
+
+
+def confident_gradient(x: Tensor) -> Tensor:
+    return logit_gradient(x, deviation=10)
+
+
+def nearly_real(x: Tensor) -> Tensor:
+    """Of complex numbers, as a weakly absorbing medium makes them."""
+    return torch.complex(x.real, 1e-7 * x.imag)
+
+
+def nearly_imaginary(x: Tensor) -> Tensor:
+    return 1j * nearly_real(x)
+
+
+def complex_step(x: Tensor) -> Tensor:
+    """Its imaginary part carries a derivative."""
+    return torch.complex(x.real, 1e-20 * x.imag)
+
+
+def lopsided_by_turns(x: Tensor) -> Tensor:
+    """Nearly real and nearly imaginary columns alternate, so that a row's two parts have equal norms."""
+    is_odd = torch.arange(x.shape[-1], device=x.device) % 2 == 1
+    return torch.where(is_odd, nearly_imaginary(x), nearly_real(x))
+
+
+def scattered_inf(x: Tensor) -> Tensor:
+    return x.masked_fill(torch.rand_like(x.real) < 1e-5, math.inf)
+
+
+def nan_column(x: Tensor) -> Tensor:
+    x = x.clone()
+    x[..., x.shape[-1] // 5] = math.nan
+    return x
+
+
+def masked_logits(x: Tensor) -> Tensor:
+    """Minus infinity above the diagonal."""
+    return x.masked_fill(torch.ones_like(x, dtype=torch.bool).triu(1), -math.inf)
