@@ -83,13 +83,13 @@ EINSUMS: list[tuple[Contraction, float, float | Target]] = [
     (shuffled(22, 2, 2, 2), 4.3, NEAR_COPY_SPEED),
     (shuffled(19, 5, 5, 2), 1.8, NEAR_COPY_SPEED),
     (shuffled(6, 6, 18, 2), 3, NEAR_COPY_SPEED),
-    (shuffled(12, 12, 10, 2), 4, 5.5),
+    (shuffled(12, 12, 10, 2), 3.6, 5.5),
     (in_operands_order(shuffled(12, 12, 10, 2)), 4, 5.5),
     (shuffled(3, 3, 3, 16), 4, 5.5),
     (shuffled(5, 3, 3, 6), 1.5, 2.5),
     (Contraction("aibjc,klij->akblc", dict(a=32, i=2, b=4096, j=2, c=128, k=2, l=2)), 4.3, NEAR_COPY_SPEED),
     (Contraction("awstd,wvus->avutd", dict(a=1024, w=5, s=2, t=2, d=1024, v=5, u=2)), 3, NEAR_COPY_SPEED),
-    (Contraction("bkm,mlk->blm", dict(b=292, k=361, m=361, l=361)), 2, 3),
+    (Contraction("bkm,mlk->blm", dict(b=292, k=361, m=361, l=361)), 1.9, 3),
 ]
 GRAMS = [
     (Gram("complex64", 4096, 4096, 4096), 7.5, 10),

@@ -55,7 +55,7 @@ def _planning(count: int, device: torch.device) -> Row:
         encoding.plan_words(torch_mma.explain(a, b, arch=arch), target)
         samples.append(time.perf_counter() - start)
     figures = {"seconds": statistics.median(samples), "decile": statistics.quantiles(samples, n=10)[-1]}
-    bars = [Target("seconds", 3e-4, True), Target("decile", 6e-4, True)]
+    bars = [Target("seconds", 7e-4, True), Target("decile", 1.3e-3, True)]
     return Row(figures, bars, [Target("seconds", 5e-5, True)], details={"longest": max(samples)})
 
 

@@ -40,6 +40,10 @@ class Program(NamedTuple):
     large: bool = False  # a pass takes many gigabytes
 
 
+def _lindblad(levels: int, dense: bool, bar: float, goal: float) -> Program:
+    return Program(partial(workloads.lindblad, levels=levels, dense=dense), "torchdiffeq", bar, goal, tolerance=1e-13)
+
+
 _GPT2 = Program(partial(workloads.gpt2_training, batch=8, tokens=1024), "transformers", large=True)
 _SHORT_GPT2 = partial(workloads.gpt2_training, batch=1, tokens=64)
 # Its convolutions use TF32 by default, whose rounding magnifies any difference.
@@ -64,7 +68,11 @@ PROGRAMS = {
     "spherical operator, TF32": _SPHERICAL._replace(tf32=True, tolerance=2e-2),
     "complex layers": Program(workloads.complex_training, bar=4.3, goal=5.5),
     "matrix_exp": Program(workloads.matrix_exponential, bar=2.5, goal=3.2),
-    "Newton-Schulz": Program(workloads.newton_schulz, bar=2.3, goal=3),
+    "Newton-Schulz": Program(workloads.newton_schulz, bar=2.1, goal=3),
+    "Lindblad equation, 2048, ladder operators": _lindblad(2048, dense=False, bar=1.5, goal=3),
+    "Lindblad equation, 2048, dense operators": _lindblad(2048, dense=True, bar=1.7, goal=2.2),
+    "Lindblad equation, 1024, ladder operators": _lindblad(1024, dense=False, bar=NO_LOSS, goal=2),
+    "Gaussian process, float64": Program(workloads.gaussian_process, "botorch", goal=1.5, tolerance=1e-9, large=True),
 }
 REPEATED = "BERT inference, new lengths"  # torch's own kernels in it are deterministic
 

@@ -145,6 +145,52 @@ def newton_schulz(tiny: bool) -> Workload:
     return lambda number: functools.partial(orthogonalised, torch.randn((8, 32) if tiny else (1024, 4096)))
 
 
+def lindblad(tiny: bool, levels: int, dense: bool, steps: int = 4) -> Workload:
+    """A density matrix evolves in complex128: that of a driven, damped oscillator, or under random dense operators."""
+    from torchdiffeq import odeint
+
+    n = 8 if tiny else levels
+    if dense:
+        drive, jump = torch.randn(2, n, n, dtype=torch.complex128)
+        hamiltonian = math.sqrt(n) * (drive + drive.mH) / 2
+    else:
+        jump = torch.arange(1, n, dtype=torch.float64).sqrt().diag(1).to(torch.complex128)
+        hamiltonian = jump.mH @ jump + jump + jump.mH
+    decay = jump.mH @ jump / 2
+    times = torch.linspace(0, 0.05 * steps / n, steps + 1, dtype=torch.float64)  # the fastest rates are near n
+
+    def derivative(time: Tensor, rho: Tensor) -> Tensor:
+        commutator = hamiltonian @ rho - rho @ hamiltonian
+        return -1j * commutator + jump @ rho @ jump.mH - decay @ rho - rho @ decay
+
+    def prepare(number: int) -> Pass:
+        states = torch.randn(n, n, dtype=torch.complex128)
+        rho = states @ states.mH / states.norm().square()
+        return lambda: [odeint(derivative, rho, times, method="rk4")[-1]]
+
+    return prepare
+
+
+def gaussian_process(tiny: bool) -> Workload:
+    """The loss and the gradient by which BoTorch fits a SingleTaskGP. It factors the kernel matrix by Cholesky."""
+    from botorch.models import SingleTaskGP
+    from gpytorch.mlls import ExactMarginalLogLikelihood
+
+    def prepare(number: int) -> Pass:
+        points = torch.rand(16 if tiny else 8192, 8, dtype=torch.float64)
+        values = (3 * points).sin().sum(1, keepdim=True)
+        model = SingleTaskGP(points, values + 0.1 * torch.randn_like(values))
+        likelihood = ExactMarginalLogLikelihood(model.likelihood, model)
+
+        def step() -> list[Tensor]:
+            loss = -likelihood(model(*model.train_inputs), model.train_targets)
+            return [loss.detach(), *torch.autograd.grad(loss, list(model.parameters()))]
+
+        return step
+
+    return prepare
+
+
 _TINY_ENCODER = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
 
 
