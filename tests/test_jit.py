@@ -81,6 +81,30 @@ def test_eight_processes_start_on_one_empty_cache(sources, cache_dir):
     assert sorted(path.name.partition("-")[2] for path in cache_dir.iterdir()) == ["Tiny.cubin", "launcher.so"]
 
 
+def refuse_link(source, target):
+    raise OSError(errno.EPERM, "this file system has no hard links")
+
+
+@pytest.mark.parametrize("link", [os.link, refuse_link], ids=["hard links", "none"])
+@pytest.mark.parametrize("start", ["empty", "damaged"])
+def test_the_file_that_one_rank_has_mapped_outlasts_anothers_build(sources, cache_dir, monkeypatch, start, link):
+    monkeypatch.setattr(os, "link", link)
+    if start == "damaged":
+        launcher.binary().write_bytes(b"")
+    build = launcher._build
+
+    def build_while_another_rank_finishes(files):
+        monkeypatch.setattr(launcher, "_build", build)
+        assert ctypes.CDLL(launcher.binary()).answer() == 42
+        return build(files)
+
+    monkeypatch.setattr(launcher, "_build", build_while_another_rank_finishes)
+    path = launcher.binary()
+    mappings = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(path) in line]
+    assert mappings and not any(line.endswith("(deleted)") for line in mappings)
+    assert list(cache_dir.iterdir()) == [path]
+
+
 def test_kernels_are_keyed_by_content_compiler_and_arch(sources, monkeypatch):
     first = compiler.cubin(KERNEL, 90)
     with monkeypatch.context() as patch:

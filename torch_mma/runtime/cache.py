@@ -46,12 +46,21 @@ def _is_intact(path: Path) -> bool:
 
 
 def _publish(path: Path, content: bytes) -> Path:
-    """Readers see a whole file or none, so builds need no lock, and a killed one leaves nothing in the way."""
+    """Readers see a whole file or none, so builds need no lock, and a killed one leaves nothing in the way.
+
+    An intact file that another process stored meanwhile stays. That process may have mapped it, and on NFS a mapping
+    does not survive its file being replaced from another machine.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)
         draft.write_bytes(content + hashlib.sha256(content).digest())
-        return draft.replace(path)
+        try:
+            os.link(draft, path)  # unlike a rename, it never replaces a file
+        except OSError:  # there is one, or the file system has no hard links
+            if not _is_intact(path):
+                draft.replace(path)
+    return path
 
 
 @functools.cache
