@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import torch_mma
 from torch_mma.runtime import cache, compiler, launcher
 from torch_mma.schedule.launch import Config, Kernel
 
@@ -294,7 +295,7 @@ def test_a_wheel_carries_every_source(tmp_path):
     files = {path.relative_to(tree).as_posix() for path in (tree / "torch_mma").rglob("*") if path.is_file()}
     build = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
     subprocess.run([sys.executable, "-c", build], cwd=tree, check=True, capture_output=True)
-    (wheel,) = (tree / "dist").glob("*-py3-none-any.whl")
+    (wheel,) = (tree / "dist").glob(f"torch_mma-{torch_mma.__version__}-py3-none-any.whl")
     assert "torch_mma/csrc/launcher/plan.h" in files
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == files

@@ -29,6 +29,8 @@ from .schedule.options import (
 )
 from .schedule.plan import Plan
 
+__version__ = "0.2.0"
+
 __all__ = [
     "GemmTile",
     "LoadStoreOpType",

@@ -1,8 +1,6 @@
 """Checks each dtype, route and macro on this GPU against float64, and prints its speed beside torch's."""
 
-import contextlib
 import functools
-import importlib.metadata
 import itertools
 import math
 import platform
@@ -14,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import __version__
 from .._torch.product import PRECISIONS, Product
 from ..functional import matmul, planar_matmul
 from ..runtime import compiler, device, launcher
@@ -92,11 +91,9 @@ def exit_status() -> int:
 
 
 def _versions(gpu: Gpu) -> str:
-    version = "(not installed)"
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        version = importlib.metadata.version("torch_mma")
     return (
-        f"torch_mma {version}, torch {torch.__version__}, NVRTC {'.'.join(map(str, compiler.version()))}, "
+        f"torch_mma {__version__}, torch {torch.__version__}, "
+        f"NVRTC {'.'.join(map(str, compiler.version()))}, "
         f"driver for CUDA {device.driver_version()}, Python {platform.python_version()}, {platform.machine()}\n"
         f"{gpu.name}, sm_{gpu.arch}, {gpu.sms} SMs"
     )
