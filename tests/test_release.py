@@ -1,9 +1,14 @@
-"""What release 0.1.0 (commit 10915d0) promised. A later one may add names and optional parameters, and nothing else.
+"""What the releases promised. A later one may add names and optional parameters, and nothing else.
 
-That commit wrote the files in release/, under torch 2.11; never write them again. interface.json is its `interface()`.
+They wrote the files in release/ under torch 2.11; never write those again.
+
+Commit 10915d0 wrote the ones at the top. interface.json is its `interface()`.
 linear.pt is `torch.save` of `layer()`, and state_dict.pt of that layer's state dict. exported.pt2 is
 `torch.export.save` of a module that runs `program`, with its stack traces removed, and decomposed.pt2 is the same after
 `run_decompositions`.
+
+Commit 0f18617 wrote the folder of that name. Its two graphs are made in the same way from `private_ops`. tuned.json is
+what `autotune` stored for `tuned_products` on the emulator, with made-up times by which the cost model's choice lost.
 """
 
 import dataclasses
@@ -11,14 +16,18 @@ import enum
 import inspect
 import json
 import re
+import shutil
 from pathlib import Path
 
+import emulator
 import pytest
 import torch
+from torch.export.passes import move_to_device_pass
 
 import torch_mma
 from torch_mma import GemmTile, MacroType, MatMulTileOptions, MmaBuilder, MmaInputLayout, MmaOptions, Operand
 from torch_mma._cli.parser import argument_parser
+from torch_mma.runtime import encoding
 
 FOLDER = Path(__file__).parent / "release"
 RELEASED = json.loads((FOLDER / "interface.json").read_text())
@@ -90,6 +99,57 @@ def program(x):
     )
 
 
+def private_ops(x, z):
+    """Of a real matrix and a complex one. Its graphs hold `_einsum_pair`, `_product_out` and `_product`."""
+    return (
+        torch_mma.einsum("ij,kj->ki", z, z.conj(), gauss=True),
+        torch_mma.tensordot(x, z, 1, precision="high"),
+        torch_mma.matmul(x, x.T, out=torch.empty_like(x), options=OPTIONS),
+        torch_mma.addmm(z, z, z.mH, alpha=2j, beta=3, out=torch.empty_like(z)),
+        torch_mma.matmul(x.half(), x.half(), out_dtype=torch.float32),
+        torch_mma.planar_matmul((x, 2 * x), (x, -x), conj_a=True),
+    )
+
+
+def integers(*shape, dtype=torch.float32):
+    """Small enough for every precision to multiply them exactly."""
+    parts = torch.randint(-3, 4, (*shape, 2)).to(dtype.to_real())
+    return torch.view_as_complex(parts) if dtype.is_complex else parts[..., 0].contiguous()
+
+
+def tuned_products():
+    """Each result beside torch's. Each is another problem to a tuning file, whose key has other words."""
+    a, b, c = integers(24, 36), integers(36, 20), integers(24, 20)
+    yield torch_mma.matmul(a, b), a @ b
+    yield torch_mma.matmul(a[:, 1:], b[1:], precision="high"), a[:, 1:] @ b[1:]
+    yield torch_mma.matmul(b.T, a.T, precision="medium"), b.T @ a.T
+    yield torch_mma.addmm(c, a, b, alpha=2), c + 2 * a @ b
+    yield torch_mma.matmul(a, a.T), a @ a.T
+    with torch_mma.accelerate(always=True):
+        taken = a @ b
+    yield taken, a @ b
+
+    stack = integers(3, 36, 20)
+    yield torch_mma.matmul(a, stack), a @ stack
+    x, y = (integers(16, 16, 8).permute(2, 0, 1) for _ in range(2))
+    yield torch_mma.matmul(x, y), x @ y
+
+    # These are for a float64 kernel, split K, the packed route and residues.
+    for left, right, dtype in (
+        ((4096, 4, 4), (4096, 4, 4), torch.float64),
+        ((32, 2048), (2048, 32), torch.float32),
+        ((256, 320), (320, 384), torch.float32),
+        ((256, 256), (256, 256), torch.complex64),
+    ):
+        x, y = integers(*left, dtype=dtype), integers(*right, dtype=dtype)
+        yield torch_mma.matmul(x, y), x @ y
+
+    z, w = integers(24, 40, dtype=torch.complex64), integers(40, 16, dtype=torch.complex64)
+    yield torch_mma.matmul(z, w, gauss=True), z @ w
+    planes = [(x.real.half(), x.imag.half()) for x in (z, w)]
+    yield torch.complex(*torch_mma.planar_matmul(*planes, out_dtype=torch.float32)), z @ w
+
+
 @pytest.fixture(scope="module")
 def today():
     return interface()
@@ -159,3 +219,40 @@ def test_an_exported_graph_runs(name):
     results = torch.export.load(FOLDER / name).module()(x)
     torch.testing.assert_close(tuple(results), program(x), rtol=0, atol=0)
     assert torch.equal(results[1], 3 * x + 2 * x @ x)
+
+
+@pytest.mark.parametrize(
+    "name, ops", [("exported.pt2", {"_einsum_pair", "_product_out"}), ("decomposed.pt2", {"_product"})]
+)
+def test_an_exported_graph_of_private_ops_runs(device, name, ops):
+    loaded = move_to_device_pass(torch.export.load(FOLDER / "0f18617" / name), device)
+    assert {node.target for node in loaded.graph.nodes} >= {getattr(torch.ops.torch_mma, op).default for op in ops}
+
+    x, z = integers(3, 3), integers(3, 3, dtype=torch.complex64)
+    planar = (x - 2j * x) @ (x - 1j * x)
+    expected = (
+        z.conj() @ z.T,
+        x.to(z.dtype) @ z,
+        x @ x.T,
+        3 * z + 2j * z @ z.mH,
+        x @ x,
+        torch.stack([planar.real, planar.imag]),
+    )
+    results = loaded.module()(x.to(device), z.to(device))
+    torch.testing.assert_close(tuple(results), expected, rtol=0, atol=0, check_device=False)
+
+
+def test_every_winner_of_a_tuning_file_runs_and_nothing_is_timed_again(tmp_path, monkeypatch):
+    saved = FOLDER / "0f18617/tuned.json"
+    path = Path(shutil.copy(saved, tmp_path))
+    plans, plan_words = [], encoding.plan_words
+    monkeypatch.setattr(encoding, "plan_words", lambda plan, target: plans.append(plan) or plan_words(plan, target))
+
+    with emulator.emulated(90), torch_mma.autotune(path):  # even beside a GPU, since the file is for the emulated one
+        for result, expected in tuned_products():
+            torch.testing.assert_close(result, expected, rtol=0, atol=0)
+
+    (winners,) = json.loads(saved.read_text())["gpus"].values()
+    assert sorted(str(plan.options) for plan in plans) == sorted(winners.values())
+    assert all(str(path) in plan.reason for plan in plans)
+    assert path.read_bytes() == saved.read_bytes()
