@@ -43,7 +43,7 @@ def matmul(
 
     - `out_dtype`: the result's dtype. It may be wider or narrower than the operands'.
     - `precision`: for 32-bit operands, the accuracy of float32 ("highest"), TF32 ("high") or bfloat16 ("medium").
-      None follows `torch.backends.cuda.matmul.fp32_precision`.
+      None means "high" where torch would use TF32 on this GPU, and otherwise "highest".
     - `gauss`: allows three real products for a complex one, at some cost in accuracy.
     - `options`: a schedule to use in place of the scheduler's.
     """

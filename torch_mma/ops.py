@@ -47,7 +47,7 @@ _REDUCTIONS = {
 _PLANNER = "_plan_{name}({arguments}) -> (Tensor, int[])"  # beside each op that the launcher serves
 _GRADIENTS_PLANNER = "_plan_gradients(Tensor a, Tensor b, str? equation) -> (str[], int[][], int[][], int)"
 # What the launcher asks about a call of aten's under `accelerate`.
-_THRESHOLDS = "_thresholds(Tensor a, str precision, bool has_tf32) -> float[]"
+_THRESHOLDS = "_thresholds(Tensor a, str? precision) -> float[]"
 _ATEN_PLANNER = (
     "_plan_aten_product(Tensor a, Tensor b, Tensor? input, Tensor? out, Scalar alpha, Scalar beta, str? precision, "
     "bool gauss, str? options) -> (Tensor, int[])"

@@ -66,7 +66,7 @@ class Case(NamedTuple):
         a, b = warm.operands(self.kind, self.shape(gpu), "TT", "meta")
         tensors: Any = (a[0], b[0], a[1], b[1]) if a.dim() == 3 else (a, b)
         product = Product(*tensors)._replace(precision=self.precision, gauss=self.gauss)
-        return product.for_scheduler()._replace(options=self.options, has_tf32=False)
+        return product.for_scheduler()._replace(options=self.options)
 
     def multiply(self, a: Tensor, b: Tensor) -> Tensor:
         controls: Any = {"precision": self.precision, "gauss": self.gauss, "options": self.options}

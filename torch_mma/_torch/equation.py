@@ -137,13 +137,14 @@ def plan_pair(
     if min(expansions) > 1:  # one of them would be repeated along the other's expanded axes too
         return Plan("both operands are expanded, so torch copies them first")
     corners = product._replace(a=a.as_strided((1, 1), (0, 0)), b=b.as_strided((1, 1), (0, 0)))
-    call = corners.for_scheduler()._replace(closed=closed)
+    gpu = gpu_of(a.device)
+    call = corners.following_torch(corners.for_scheduler(), gpu)._replace(closed=closed)
     # An axis with no stride in either operand counts as A's, and would repeat A's numbers if it were really B's.
     if expansions[1] > expansions[0]:
         x, y, call = y, x, call._replace(a=call.b, b=call.a)
     tables = [dict(zip(term.labels, term.tensor.stride())) for term in (x, y)] + [dict(zip(labels, output.strides))]
     axes = [Axis(size, tuple([table.get(label, 0) for table in tables])) for label, size in sizes.items()]
-    return plan_contraction(axes, call, output, of_views, gpu_of(a.device))
+    return plan_contraction(axes, call, output, of_views, gpu)
 
 
 def _has_own_sum(x: _Term, y: _Term, output: str) -> bool:

@@ -20,6 +20,7 @@ from ..schedule.launch import OUTPUT_SLOT, Scalar, View
 from ..schedule.options import MmaOptions
 from ..schedule.plan import Plan
 from ..schedule.rules import check_dtype
+from .precision import default_precision, torch_uses_tf32
 
 PRECISIONS = ("highest", "high", "medium")
 COMPLEX_OF = {torch.float16: torch.complex32, torch.float32: torch.complex64, torch.float64: torch.complex128}
@@ -99,7 +100,14 @@ class Product(NamedTuple):
     ) -> Plan:
         """`more` are fields of the ProductCall."""
         call = self.for_scheduler(names, out)._replace(**more)
-        return Plan("complex32 must be widened first") if self.is_mixed else plan_product(call, gpu_of(self.a.device))
+        if self.is_mixed:
+            return Plan("complex32 must be widened first")
+        gpu = gpu_of(self.a.device)
+        return plan_product(self.following_torch(call, gpu), gpu)
+
+    def following_torch(self, call: ProductCall, gpu: Gpu) -> ProductCall:
+        """Adds torch's use of TF32 on this GPU to the result of `for_scheduler`, which assumes none."""
+        return call._replace(precision=self.precision or default_precision(gpu), has_tf32=torch_uses_tf32(gpu))
 
     def widened(self) -> Product:
         """A kernel takes operands of one width. What is broadcast stays so, which only works below autograd."""
@@ -125,13 +133,12 @@ class Product(NamedTuple):
         # The launcher keeps a plan for each way in which arguments share their addresses.
         is_shared = start_together(a, b) and (a_im is None or b_im is None or start_together(a_im, b_im))
 
-        has_tf32 = launcher.has_tf32()
         return ProductCall(
             a=operand("a", a, a_im, self.conj_a),
             b=operand("a" if is_shared else "b", b, b_im, self.conj_b),
             sizes=tuple(sizes),
             out_dtype=self.result_dtype,
-            precision=self.precision or ("high" if has_tf32 else "highest"),
+            precision=self.precision or "highest",
             gauss=self.gauss,
             options=None if self.options is None else _parse_options(self.options),
             addend=None if addend is None else View.of(slot("input"), addend),
@@ -140,7 +147,6 @@ class Product(NamedTuple):
             out_order=None if self.out_order is None else tuple(self.out_order),
             out=None if out is None else View.of(OUTPUT_SLOT, out),
             has_real_alpha=alpha.imag == 0,
-            has_tf32=has_tf32,
         )
 
     def _without_ignored(self) -> Product:

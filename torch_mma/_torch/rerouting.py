@@ -19,6 +19,7 @@ from ..schedule.gpu import Gpu
 from ..schedule.options import MmaInputLayout
 from ..schedule.plan import Plan
 from .equation import plan_pair
+from .precision import default_precision, torch_uses_tf32
 from .product import Product, broadcasts_to
 
 _FIELDS = ("a", "b", "input", "out", "alpha", "beta", "precision", "gauss", "options")
@@ -30,15 +31,19 @@ _stand_ins: list[torch.library.Library] = []
 
 
 @untraced
-def thresholds(a: Tensor, precision: str, has_tf32: bool) -> list[float]:
-    gpu, layouts = device.device_of(a.device).gpu, map(MmaInputLayout, ("TT", "TN", "NT", "NN"))
+def thresholds(a: Tensor, precision: str | None) -> list[float]:
+    gpu = device.device_of(a.device).gpu
+    precision = precision or default_precision(gpu)
+    has_tf32 = torch_uses_tf32(gpu)
+    layouts = map(MmaInputLayout, ("TT", "TN", "NT", "NN"))
     return [float(x) for layout in layouts for x in rival.thresholds(a.dtype, layout, precision, has_tf32, gpu)]
 
 
 def plan(gpu_of: Callable[[torch.device], Gpu], *arguments: Any) -> Plan:
     product, out = Product.named(_FIELDS, arguments)
     call = product.for_scheduler(_FIELDS, out)._replace(closed=True)
-    return _prefetching(plan_product(call, gpu_of(product.a.device)), product.a, *arguments[-3:])
+    gpu = gpu_of(product.a.device)
+    return _prefetching(plan_product(product.following_torch(call, gpu), gpu), product.a, *arguments[-3:])
 
 
 def plan_whole(gpu_of: Callable[[torch.device], Gpu], a: Tensor, b: Tensor, equation: str, *controls: Any) -> Plan:
@@ -48,7 +53,8 @@ def plan_whole(gpu_of: Callable[[torch.device], Gpu], a: Tensor, b: Tensor, equa
 
 def _prefetching(chosen: Plan, a: Tensor, precision: str | None, gauss: bool, options: str | None) -> Plan:
     if chosen.backend != "torch" and options is None:
-        target, precision = device.device_of(a.device), precision or ("high" if launcher.has_tf32() else "highest")
+        target = device.device_of(a.device)
+        precision = precision or default_precision(target.gpu)
         if (key := (target, a.dtype, precision, gauss)) not in _prefetched:
             _prefetched.add(key)
             own = {launch.kernel for launch in chosen._launches}  # this call builds those

@@ -46,6 +46,10 @@ void count(ScalarType dtype, Outcome outcome, const Shape& shape) {
   for (Context* context : state.counting) context->tallies[row_of(dtype)][outcome].add(shape);
 }
 
+c10::IValue or_none(const char* text) { return text ? c10::IValue(text) : c10::IValue(); }
+c10::IValue or_none(const at::Tensor* x) { return x ? c10::IValue(*x) : c10::IValue(); }
+c10::IValue or_one(const at::Scalar* x) { return x ? c10::IValue(*x) : c10::IValue(1); }
+
 // Nothing, unless a and b make a product.
 std::optional<Shape> shape_of(const AtenCall& call) {
   const at::IntArrayRef a = call.a.sizes(), b = call.b.sizes();
@@ -55,16 +59,13 @@ std::optional<Shape> shape_of(const AtenCall& call) {
 }
 
 std::array<Thresholds, 4> thresholds_for(const at::Tensor& a, const char* precision) {
-  const bool tf32 = has_tf32();
-  if (!precision) precision = tf32 ? "high" : "highest";
-  // The three precisions differ in length.
-  const uint32_t key =
-      uint8_t(a.device().index()) << 24 | int(a.scalar_type()) << 16 | std::strlen(precision) << 8 | tf32;
+  const size_t length = precision ? std::strlen(precision) : 0;  // which tells the three precisions apart
+  const uint32_t key = uint8_t(a.device().index()) << 24 | int(a.scalar_type()) << 16 | length << 8 | has_tf32();
   {
     const std::lock_guard lock(state_mutex());
     if (const auto found = state.thresholds.find(key); found != state.thresholds.end()) return found->second;
   }
-  Stack answer{a, precision, tf32};
+  Stack answer{a, or_none(precision)};
   call_python("torch_mma::_thresholds", answer);
   std::array<Thresholds, 4> table;
   std::memcpy(table.data(), answer[0].toDoubleVector().data(), sizeof(table));
@@ -155,10 +156,6 @@ bool prepare_out(const AtenCall& call, at::IntArrayRef sizes) {
   if (out.sizes() != sizes || out.is_conj() || out.is_neg()) return false;
   return out.numel() == 0 || (!may_overlap_itself(out) && claim_output(out, call.a, call.b, call.input));
 }
-
-c10::IValue or_none(const char* text) { return text ? c10::IValue(text) : c10::IValue(); }
-c10::IValue or_none(const at::Tensor* x) { return x ? c10::IValue(*x) : c10::IValue(); }
-c10::IValue or_one(const at::Scalar* x) { return x ? c10::IValue(*x) : c10::IValue(1); }
 
 const char* op_for(const AtenCall& call) { return call.input ? "torch_mma::addmm" : "torch_mma::matmul"; }
 

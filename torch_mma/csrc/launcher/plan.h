@@ -16,7 +16,7 @@ using Arguments = c10::ArrayRef<c10::IValue>;
 // Guards all of the launcher's state. Whoever holds it never calls Python, so it cannot deadlock with the GIL.
 std::mutex& state_mutex();
 
-// torch's global flag, and whether it applies to this thread's products now.
+// torch's global flag, and whether it applies to this thread's products now. _torch/precision.py adds the GPU's part.
 bool is_tf32_switched_on();
 bool has_tf32();
 

@@ -1,0 +1,16 @@
+"""The precision of a call that names none: the one at which torch would compute it."""
+
+import os
+
+from ..runtime import launcher
+from ..schedule.gpu import Gpu
+
+
+def torch_uses_tf32(gpu: Gpu) -> bool:
+    """torch's switch only allows TF32. cuBLAS ignores it on a chip without TF32, and under NVIDIA's override."""
+    is_overridden = os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
+    return launcher.has_tf32() and gpu.chip.tf32_rate > 0 and not is_overridden
+
+
+def default_precision(gpu: Gpu) -> str:
+    return "high" if torch_uses_tf32(gpu) else "highest"
