@@ -20,6 +20,8 @@ set_forward_mode = _set_fwd_grad_enabled
 _is_transforming = torch._C._are_functorch_transforms_active
 # Nor whether a mode, a subclass or a transform would see an op on this tensor, which then may have no memory.
 is_intercepted = torch._C._dispatch_isTensorSubclassLike
+# The public negation makes a copy.
+with_neg_bit = torch._neg_view
 
 
 class SingleLevelFunction(torch.autograd.function._SingleLevelFunction):

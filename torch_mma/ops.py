@@ -16,7 +16,7 @@ from torch import Tensor
 from . import _compat
 from ._compat import untraced
 from ._torch import derivatives, destination, equation, integration, rerouting
-from ._torch.product import Product
+from ._torch.product import Product, check_dense
 from ._torch.reduction_calls import Exchange, Reduce, WarpReduce
 from .runtime import launcher
 from .schedule.gpu import Gpu
@@ -173,7 +173,10 @@ def _autocast(op: Any, device_type: str, *arguments: Any, **keywords: Any) -> Te
     def cast(x: Any) -> Any:
         if isinstance(x, list):
             return [cast(item) for item in x]
-        return x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64 else x
+        if not (isinstance(x, Tensor) and x.is_floating_point()) or x.dtype in (dtype, torch.float64):
+            return x
+        check_dense("an operand", x)
+        return x.to(dtype)
 
     operands = arguments[1] if isinstance(arguments[1], list) else arguments
     is_complex = any(isinstance(x, Tensor) and x.is_complex() for x in operands)

@@ -14,7 +14,8 @@ from ..runtime import launcher
 from .arguments import LETTERS
 from .contraction import Dims, contract, memory_order, sum_over, typical
 from .equation import parse
-from .product import COMPLEX_OF, REAL_OF, Product, wider
+from .product import COMPLEX_OF, REAL_OF, Product, check_dense, wider
+from .saving import save_for_backward, saved_tensors
 
 _TENSORS = 5  # Product's first fields
 _BATCH_LABELS = 0x100
@@ -37,7 +38,7 @@ class TorchMmaProduct(SingleLevelFunction):
         product, result = arguments[-2], arguments[-1]()
         a, b, a_im, b_im, addend = product[:_TENSORS]
         needs_a, needs_b = any(ctx.needs_input_grad[0:4:2]), any(ctx.needs_input_grad[1:4:2])
-        ctx.save_for_backward(*((a, a_im) if needs_b else (None, None)), *((b, b_im) if needs_a else (None, None)))
+        save_for_backward(ctx, ((a, a_im) if needs_b else (None, None)) + ((b, b_im) if needs_a else (None, None)))
         ctx.save_for_forward(a, b, a_im, b_im)
         ctx.set_materialize_grads(False)
         ctx.product = Product._make((None,) * _TENSORS + product[_TENSORS:])._replace(options=None)
@@ -50,7 +51,8 @@ class TorchMmaProduct(SingleLevelFunction):
         grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         if grad is None:
             return tuple(grads)
-        a, a_im, b, b_im = ctx.saved_tensors
+        grad = grad.to_dense()
+        a, a_im, b, b_im = saved_tensors(ctx)
         product = ctx.product._replace(a=a, b=b, a_im=a_im, b_im=b_im)
         a_like, b_like, addend_like, _ = ctx.likes
         if ctx.needs_input_grad[4]:
@@ -88,21 +90,23 @@ class TorchMmaProduct(SingleLevelFunction):
 class TorchMmaReduction(SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        call, result = arguments[-2], arguments[-1]()
+        call, run = arguments[-2:]
+        check_dense("x", call.x)  # before torch copies it to resolve a lazy bit
+        result = run()
         tensors = {name: x for name, x in call._asdict().items() if isinstance(x, Tensor)}
         ctx.call, ctx.sizes = call._replace(**dict.fromkeys(tensors)), call.x.shape
         if call.is_linear:
             del tensors["x"]
         ctx.names = list(tensors)
-        ctx.save_for_backward(*tensors.values())
+        save_for_backward(ctx, tensors.values())
         ctx.save_for_forward(*tensors.values())
         return result
 
     @staticmethod
     @untraced
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        call = ctx.call._replace(**dict(zip(ctx.names, ctx.saved_tensors)))
-        return call.backward(grad, ctx.sizes), *[None] * (len(ctx.needs_input_grad) - 1)
+        call = ctx.call._replace(**dict(zip(ctx.names, saved_tensors(ctx))))
+        return call.backward(grad.to_dense(), ctx.sizes), *[None] * (len(ctx.needs_input_grad) - 1)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:

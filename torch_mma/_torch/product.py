@@ -20,6 +20,7 @@ from ..schedule.launch import OUTPUT_SLOT, Scalar, View
 from ..schedule.options import MmaOptions
 from ..schedule.plan import Plan
 from ..schedule.rules import check_dtype
+from .memory import check_storage
 from .precision import default_precision, torch_uses_tf32
 
 PRECISIONS = ("highest", "high", "medium")
@@ -271,8 +272,10 @@ def check_controls(precision: str | None, options: str | None) -> None:
 
 
 def check_dense(name: str, x: Tensor) -> None:
+    """Also that its storage holds all its elements."""
     if x.layout != torch.strided or x.is_nested:
         raise ValueError(f"{name} must be dense ({torch.strided}), not {'nested' if x.is_nested else x.layout}")
+    check_storage(name, x)
 
 
 def broadcasts_to(x: Tensor, sizes: Sequence[int]) -> bool:

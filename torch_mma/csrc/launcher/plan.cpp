@@ -114,6 +114,20 @@ void encode_tensor_map(const Driver& driver, const Patch& patch, void* address, 
                "encode a tensor map");
 }
 
+// Of the span from the first element of `x` to its last.
+int64_t span_bytes(const at::Tensor& x) {
+  if (x.numel() == 0) return 0;
+  const at::IntArrayRef sizes = x.sizes(), strides = x.strides();
+  int64_t last = 0;
+  for (size_t i = 0; i < sizes.size(); i++) last += (sizes[i] - 1) * strides[i];
+  return (last + 1) * x.element_size();
+}
+
+// Such a tensor has a key of its own, so it finds no plan, and the planner's checks refuse it by name.
+bool exceeds_storage(const at::Tensor& x) {
+  return x.storage_offset() * x.element_size() + span_bytes(x) > int64_t(x.storage().nbytes());
+}
+
 // Everything a plan may depend on.
 std::string key_of(Arguments arguments, uint64_t scalars, int64_t epoch, uint32_t share) {
   std::string key;
@@ -126,7 +140,7 @@ std::string key_of(Arguments arguments, uint64_t scalars, int64_t epoch, uint32_
     if (argument.isTensor()) {
       const at::Tensor& x = argument.toTensor();
       add(x.dim() << 40 | int64_t(x.scalar_type()) << 32 | int(x.device().type()) << 24 |
-          uint8_t(x.device().index()) << 16 | x.is_conj() << 9 | x.is_neg() << 8 |
+          uint8_t(x.device().index()) << 16 | exceeds_storage(x) << 10 | x.is_conj() << 9 | x.is_neg() << 8 |
           reinterpret_cast<intptr_t>(x.const_data_ptr()) % 16);
       const auto starts_there = [&](const c10::IValue& y) {
         return y.isTensor() && y.toTensor().const_data_ptr() == x.const_data_ptr();
@@ -152,11 +166,7 @@ std::string key_of(Arguments arguments, uint64_t scalars, int64_t epoch, uint32_
 
 bool may_overlap(const at::Tensor& x, const at::Tensor& y) {
   const auto start = [](const at::Tensor& z) { return reinterpret_cast<uintptr_t>(z.const_data_ptr()); };
-  const auto end = [&](const at::Tensor& z) {
-    int64_t last = 0;
-    for (int64_t i = 0; i < z.dim(); i++) last += (z.size(i) - 1) * z.stride(i);
-    return start(z) + (last + 1) * z.element_size();
-  };
+  const auto end = [&](const at::Tensor& z) { return start(z) + span_bytes(z); };
   return x.numel() && y.numel() && start(x) < end(y) && start(y) < end(x);
 }
 
