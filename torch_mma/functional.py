@@ -22,6 +22,7 @@ _product_out = torch.ops.torch_mma._product_out.default
 _planar_matmul = torch.ops.torch_mma.planar_matmul.default
 _einsum = torch.ops.torch_mma.einsum.default
 _einsum_pair = torch.ops.torch_mma._einsum_pair.default
+_tensordot = torch.ops.torch_mma._tensordot.default
 
 _CONTROL_TYPES = {"out_dtype": torch.dtype, "precision": str, "gauss": bool, "options": MmaOptions}
 
@@ -125,7 +126,7 @@ def tensordot(a: Tensor, b: Tensor, dims: Summed = 2, *, axes: Summed | None = N
     _require_tensors(a=a, b=b)
     if axes is not None and not (isinstance(dims, int) and dims == 2):
         raise TypeError("tensordot takes dims or axes, which mean the same, but not both")
-    return _einsum_pair(a, b, tensordot_equation(a, b, dims if axes is None else axes), **op_controls(controls))
+    return _tensordot(a, b, tensordot_equation(a, b, dims if axes is None else axes), **op_controls(controls))
 
 
 def transpose(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:

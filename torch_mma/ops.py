@@ -15,8 +15,8 @@ from torch import Tensor
 
 from . import _compat
 from ._compat import untraced
-from ._torch import derivatives, destination, equation, integration, rerouting
-from ._torch.product import Product, check_dense
+from ._torch import autocast, derivatives, destination, equation, integration, rerouting
+from ._torch.product import Product
 from ._torch.reduction_calls import Exchange, Reduce, WarpReduce
 from .runtime import launcher
 from .schedule.gpu import Gpu
@@ -39,6 +39,8 @@ _PRODUCT_OUT = (
 _EINSUM = f"einsum(str equation, Tensor[] operands, *, {_CONTROLS}) -> Tensor"
 # The launcher cannot key a list of tensors, so the usual two operands have an op of their own.
 _EINSUM_PAIR = f"_einsum_pair(Tensor a, Tensor b, str equation, *, {_CONTROLS}) -> Tensor"
+# It differs from that only under autocast.
+_TENSORDOT = f"_tensordot(Tensor a, Tensor b, str equation, *, {_CONTROLS}) -> Tensor"
 _REDUCTIONS = {
     Reduce: "reduce(Tensor x, str op, int[]? dims=None, bool keepdim=False, Tensor? where=None) -> Tensor",
     WarpReduce: "warp_reduce(Tensor x, str op, int? mask=None) -> Tensor",
@@ -68,11 +70,13 @@ def _define_ops() -> None:
     for schema in *_PUBLIC_PRODUCTS, _PRODUCT_OUT:
         fields = tuple(argument.split()[-1].removesuffix("_re") for argument in _arguments(schema))
         op = define(schema, partial(_plan_product, fields))
-        _register_composite(op, partial(_multiply, op, fields), autocasts="out" not in fields)
+        _register_composite(op, partial(_multiply, op, fields), None if "out" in fields else autocast.lower)
 
     pair = define(_EINSUM_PAIR, equation.plan_pair)
-    _register_composite(pair, partial(equation.evaluate_pair, pair))
-    _register_composite(define(_EINSUM), partial(equation.evaluate, pair=pair))
+    _register_composite(pair, partial(equation.evaluate_pair, pair), autocast.lower)
+    _register_composite(define(_EINSUM), partial(equation.evaluate, pair=pair), autocast.lower)
+    tensordot = define(_TENSORDOT, equation.plan_pair)
+    _register_composite(tensordot, partial(equation.evaluate_pair, pair), autocast.promote_on_cuda)
 
     for call_type, schema in _REDUCTIONS.items():
         op = define(schema, partial(_plan_reduction, call_type))
@@ -121,7 +125,7 @@ def _register_primitive(op: Any, call_type: Any, fake: Callable, function: Any, 
     torch.library.register_vmap(op, batch, lib=_library)
 
 
-def _register_composite(op: Any, body: Callable[..., Any], autocasts: bool = True) -> None:
+def _register_composite(op: Any, body: Callable[..., Any], policy: autocast.Policy | None) -> None:
     @untraced
     def decompose(*arguments: Any, **keywords: Any) -> Any:
         # A first call must get the launcher's autograd node too: checkpointing pairs it with a later one.
@@ -134,8 +138,9 @@ def _register_composite(op: Any, body: Callable[..., Any], autocasts: bool = Tru
         _library.impl(op, decompose, key)
     for key in "Conjugate", "Negative":
         _library.impl(op, torch.library.fallthrough_kernel, key)
-    for device_type in ("cpu", "cuda") if autocasts else ():
-        _library.impl(op, partial(_autocast, op, device_type), f"Autocast{device_type.upper()}")
+    if policy is not None:
+        for device_type in "cpu", "cuda":
+            _library.impl(op, partial(autocast.run, op, policy, device_type), f"Autocast{device_type.upper()}")
 
 
 @untraced
@@ -164,24 +169,6 @@ def _multiply(op: Any, fields: Sequence[str], *arguments: Any, **keywords: Any) 
         return destination.write(product, out, partial(op, **keywords))
     product.check()
     return product.run()
-
-
-@untraced
-def _autocast(op: Any, device_type: str, *arguments: Any, **keywords: Any) -> Tensor:
-    dtype = torch.get_autocast_dtype(device_type)
-
-    def cast(x: Any) -> Any:
-        if isinstance(x, list):
-            return [cast(item) for item in x]
-        if not (isinstance(x, Tensor) and x.is_floating_point()) or x.dtype in (dtype, torch.float64):
-            return x
-        check_dense("an operand", x)
-        return x.to(dtype)
-
-    operands = arguments[1] if isinstance(arguments[1], list) else arguments
-    is_complex = any(isinstance(x, Tensor) and x.is_complex() for x in operands)
-    with _compat.without_autocast():
-        return op(*(arguments if is_complex else map(cast, arguments)), **keywords)
 
 
 _define_ops()

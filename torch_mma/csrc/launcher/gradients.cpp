@@ -29,7 +29,8 @@ GradientPlan plan_gradients(const at::Tensor& a, const at::Tensor& b, const c10:
 
 bool record_gradients(const c10::FunctionSchema& schema, Stack& stack, c10::function_ref<void()> forward) {
   const std::string& op = schema.name();
-  if (op != "torch_mma::matmul" && op != "torch_mma::addmm" && op != "torch_mma::_einsum_pair") return false;
+  const bool is_einsum = op == "torch_mma::_einsum_pair" || op == "torch_mma::_tensordot";
+  if (!is_einsum && op != "torch_mma::matmul" && op != "torch_mma::addmm") return false;
   const auto argument = [&](std::string_view name) {
     const auto slot = schema.argumentIndexWithName(name);
     return slot ? stack[stack.size() - schema.arguments().size() + *slot] : c10::IValue();
