@@ -116,6 +116,22 @@ def test_a_contiguous_run_is_preferred_to_a_longer_one():
     assert recorder.products[0]["b"].shape == (100, 4, 8)
 
 
+@pytest.mark.parametrize(
+    "equation", ["ab,bc,cd,bc->ad", "ab,cb,cd,bc->ad", "ad,ad,cb,cd,ad->b", "b,ab,bc,ca->", "ab,bc,bc,cd,de,cd,ef->af"]
+)
+def test_no_temporary_is_larger_than_it_must_be(equation):
+    terms = equation.partition("->")[0].split(",")
+    with Recorder() as recorder:
+        torch_mma.einsum(equation, *(torch.empty([768] * len(term), device="meta") for term in terms))
+    assert max(product[name].numel() for product in recorder.products for name in "ab") == 768**2
+
+
+@pytest.mark.parametrize("empty", "abcd")
+def test_a_chain_may_have_an_empty_index(empty):
+    operands = [randn(*(0 if label == empty else 3 for label in term)) for term in ("ab", "bc", "cd", "")]
+    assert torch.equal(torch_mma.einsum("ab,bc,cd,->ad", *operands), torch.einsum("ab,bc,cd,->ad", *operands))
+
+
 def test_the_cheapest_order_is_taken():
     with Recorder() as recorder:
         torch_mma.einsum("ij,jk,k->i", randn(9, 9), randn(9, 9), randn(9))

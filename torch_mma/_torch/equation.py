@@ -24,6 +24,7 @@ from .product import Product, check_controls, check_operands, copyable, start_to
 _ELLIPSIS_LABELS = 0xE000  # a private-use block: no letter is in it
 _MOST_GATE_SIDE = 32  # a plain product with no operand so small gains nothing by being fused
 _MOST_PRICED_BATCH_AXES = 2  # with more, the cost model is blind to how little of each sector a product of views uses
+_MOST_SEARCHED_OPERANDS = 8  # an exhaustive search for their order takes some milliseconds
 
 Pair = Callable[..., Tensor]  # as torch.ops.torch_mma._einsum_pair
 
@@ -209,7 +210,11 @@ def _cheapest_path(inputs: str, output: str, shapes: tuple[Dims, ...]) -> list[D
     """Pairs of positions: each step takes two terms out of the list, and appends their contraction."""
     import opt_einsum
 
-    return opt_einsum.contract_path(f"{inputs}->{output}", *shapes, shapes=True, optimize="auto")[0]
+    # "combo" prices the elements that a step writes beside its arithmetic, which alone would favour a large temporary.
+    exhaustive = opt_einsum.DynamicProgramming(minimize="combo", search_outer=True)
+    optimizer: Any = exhaustive if len(shapes) <= _MOST_SEARCHED_OPERANDS else "auto"
+    nonempty = [[size or 1 for size in shape] for shape in shapes]  # the search never ends on a cost limit of 0
+    return opt_einsum.contract_path(f"{inputs}->{output}", *nonempty, shapes=True, optimize=optimizer)[0]
 
 
 def _labels(terms: Sequence[_Term]) -> str:
