@@ -55,6 +55,26 @@ def test_the_program_sees_what_python_shows_it(python, program):
     assert REPORT.search(ours.stderr)
 
 
+@pytest.mark.parametrize("program", ["tools/__main__.py", "tools"])
+def test_a_neighbour_replaces_a_module_that_torch_has_imported(python, program):
+    names = "tqdm", "tqdm.std", "timeit", "opt_einsum", "json", "encodings", "time", "os"
+    files = {
+        "tools/__main__.py": f"import importlib\nfor name in {names}: print(importlib.import_module(name))",
+        "tools/timeit.py": "",
+        "tools/tqdm/__init__.py": "",
+        "tools/tqdm/std.py": "",
+        "opt_einsum.py": "",  # in the current folder, which is not the program's
+        # Python finds these elsewhere first.
+        "tools/json/data.txt": "",
+        "tools/encodings.py": "",
+        "tools/time.py": "",
+        "tools/os.py": "",
+    }
+    theirs, ours = python(program, files=files), python(*OURS, program)
+    assert theirs.stdout.count("tools/") == 3
+    assert (ours.returncode, ours.stdout) == (0, theirs.stdout), ours.stderr
+
+
 @pytest.mark.parametrize("program", [("tools",), ("-m", "tools")])
 def test_a_folder_runs_its_main(python, program):
     files = {"tools/__main__.py": "import sys; print(__name__, __file__, sys.argv, sys.path)"}

@@ -7,9 +7,11 @@ import os
 import pkgutil
 import sys
 from collections.abc import Sequence
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import PathFinder, SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any
+
+_LOADED_ONCE = ("__main__", "torch", "torch_mma")  # a second copy could not register its ops
 
 
 def run_program(argv: Sequence[str], is_module: bool, context: Any) -> None:
@@ -43,8 +45,10 @@ def _load_script(name: str) -> tuple[ModuleType, CodeType]:
     has_own_entry = not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))  # which `python -m` added
     if archive := pkgutil.get_importer(path):  # a folder or a zip file
         sys.path[:has_own_entry] = [path]
+        _forget_shadowed_modules()
         return _load(archive.find_spec("__main__"), f"{name!r} has no __main__.py")
     sys.path[:has_own_entry] = [os.path.dirname(os.path.realpath(path))] * has_own_entry
+    _forget_shadowed_modules()
     module, loader = ModuleType("__main__"), SourceFileLoader("__main__", path)
     vars(module).update(__file__=path, __loader__=loader, __cached__=None)
     try:
@@ -53,6 +57,27 @@ def _load_script(name: str) -> tuple[ModuleType, CodeType]:
         print(f"torch_mma: cannot open the script {name!r}: {error.strerror}", file=sys.stderr)
         sys.exit(2)
     return module, compile(source, path, "exec")
+
+
+def _forget_shadowed_modules() -> None:
+    """torch has imported tqdm and much else from our sys.path. The program must get what its own sys.path holds."""
+    names = list(sys.modules)  # in the order in which their imports ended
+    start_up = names.index("__main__" if sys.flags.no_site else "site")
+    imported_by_us = names[start_up + 1 :]
+    shadowed = {name for name in imported_by_us if "." not in name and name not in _LOADED_ONCE and _is_shadowed(name)}
+    for name in imported_by_us:
+        if name.partition(".")[0] in shadowed:
+            del sys.modules[name]
+
+
+def _is_shadowed(name: str) -> bool:
+    loaded = getattr(sys.modules[name], "__spec__", None)
+    if loaded is None or not loaded.has_location:  # built-in and frozen modules come before sys.path
+        return False
+    found = PathFinder.find_spec(name)
+    if found is None or found.origin is None:
+        return False
+    return os.path.realpath(found.origin) != os.path.realpath(loaded.origin)
 
 
 def _load_module(name: str) -> tuple[ModuleType, CodeType]:
