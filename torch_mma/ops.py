@@ -15,7 +15,7 @@ from torch import Tensor
 
 from . import _compat
 from ._compat import untraced
-from ._torch import autocast, derivatives, destination, equation, integration, rerouting
+from ._torch import autocast, derivatives, destination, equation, integration, memory, rerouting
 from ._torch.product import Product
 from ._torch.reduction_calls import Exchange, Reduce, WarpReduce
 from .runtime import launcher
@@ -48,6 +48,7 @@ _REDUCTIONS = {
 }
 _PLANNER = "_plan_{name}({arguments}) -> (Tensor, int[])"  # beside each op that the launcher serves
 _GRADIENTS_PLANNER = "_plan_gradients(Tensor a, Tensor b, str? equation) -> (str[], int[][], int[][], int)"
+_MAY_OVERLAP = "_may_overlap(Tensor x, Tensor y) -> bool"
 # What the launcher asks about a call of aten's under `accelerate`.
 _THRESHOLDS = "_thresholds(Tensor a, str? precision) -> float[]"
 _ATEN_PLANNER = (
@@ -84,6 +85,7 @@ def _define_ops() -> None:
 
     for schema, answer in (
         (_GRADIENTS_PLANNER, derivatives.plan_gradients),
+        (_MAY_OVERLAP, memory.may_overlap),
         (_THRESHOLDS, rerouting.thresholds),
         (_ATEN_PLANNER, partial(launcher.answer, rerouting.plan)),
         (_ATEN_PAIR_PLANNER, partial(launcher.answer, rerouting.plan_whole)),

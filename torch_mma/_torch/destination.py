@@ -9,6 +9,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from .._compat import is_intercepted
 from ..runtime import launcher
+from .memory import is_same_view, may_overlap
 from .product import Product, check_tensor
 
 
@@ -53,12 +54,13 @@ def write(product: Product, out: Tensor, op: Callable[..., None]) -> None:
     for name, x in tensors.items():
         if (x.requires_grad and torch.is_grad_enabled()) or unpack_dual(x).tangent is not None:
             raise OutError(f"functions with out= don't support automatic differentiation, but {name} requires grad")
-    read = product.a, product.b, None if product.input is out and list(out.shape) == sizes else product.input
-    if not any(map(is_intercepted, tensors.values())) and not any(_shares_storage(x, out) for x in read):
+    if not any(map(is_intercepted, tensors.values())) and _spares_operands(product, out, sizes):
         if resize(out, sizes) or launcher.take_over(out) or product.is_mixed:
             product = product.widened()
             return op(product.a, product.b, product.input, out, product.alpha, product.beta)
         if takes_result(product, out) and min(product.a.dim(), product.b.dim()) > 1:
+            if _adds_to_itself(product, out):  # torch copies an `input` that is another object
+                product = product._replace(input=out)
             product.compute_with_torch(out)
             return
     result = product.run()
@@ -66,5 +68,15 @@ def write(product: Product, out: Tensor, op: Callable[..., None]) -> None:
     out.copy_(result)
 
 
-def _shares_storage(x: Tensor | None, out: Tensor) -> bool:
-    return x is not None and x.untyped_storage() is out.untyped_storage()
+def _spares_operands(product: Product, out: Tensor, sizes: list[int]) -> bool:
+    """Whether `out` can be written while they are read. Each element of an `input` that is `out` is read first."""
+    read = [x for x in (product.a, product.b, product.input) if x is not None]
+    if list(out.shape) != sizes:  # once resized, it may cover any part of its storage
+        return all(x.untyped_storage() is not out.untyped_storage() for x in read)
+    if _adds_to_itself(product, out):
+        read.pop()
+    return not any(may_overlap(out, x) for x in read)
+
+
+def _adds_to_itself(product: Product, out: Tensor) -> bool:
+    return product.input is not None and is_same_view(product.input, out)

@@ -13,6 +13,7 @@
 #include <cstring>
 #include <map>
 
+#include "extent.h"
 #include "plan.h"
 #include "report.h"
 

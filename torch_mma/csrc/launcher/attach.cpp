@@ -1,6 +1,7 @@
 // Serves the ops of torch.ops.torch_mma on a backend, so that a call with a known plan runs no Python.
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "extent.h"
 #include "gradients.h"
 #include "plan.h"
 

@@ -8,11 +8,8 @@ namespace {
 GradientPlan plan_gradients(const at::Tensor& a, const at::Tensor& b, const c10::IValue& equation) {
   constexpr size_t kMaxPlans = 4096;
   static auto& plans = *new std::unordered_map<std::string, GradientPlan>;  // a thread may still use it at exit
-  std::string key;
-  key.reserve(256);
   const int64_t header[] = {a.dim(), b.dim(), equation.isNone()};
-  for (const at::IntArrayRef words : {at::IntArrayRef(header), a.sizes(), a.strides(), b.sizes(), b.strides()})
-    key.append(reinterpret_cast<const char*>(words.data()), words.size() * sizeof(int64_t));
+  std::string key = key_from({header, a.sizes(), a.strides(), b.sizes(), b.strides()});
   if (equation.isString()) key += equation.toStringRef();
   {
     const std::lock_guard lock(state_mutex());

@@ -10,6 +10,8 @@
 #include <cstring>
 #include <unordered_map>
 
+#include "extent.h"
+
 namespace torch_mma {
 namespace {
 
@@ -114,21 +116,7 @@ void encode_tensor_map(const Driver& driver, const Patch& patch, void* address, 
                "encode a tensor map");
 }
 
-// Of the span from the first element of `x` to its last.
-int64_t span_bytes(const at::Tensor& x) {
-  if (x.numel() == 0) return 0;
-  const at::IntArrayRef sizes = x.sizes(), strides = x.strides();
-  int64_t last = 0;
-  for (size_t i = 0; i < sizes.size(); i++) last += (sizes[i] - 1) * strides[i];
-  return (last + 1) * x.element_size();
-}
-
-// Such a tensor has a key of its own, so it finds no plan, and the planner's checks refuse it by name.
-bool exceeds_storage(const at::Tensor& x) {
-  return x.storage_offset() * x.element_size() + span_bytes(x) > int64_t(x.storage().nbytes());
-}
-
-// Everything a plan may depend on.
+// Everything a plan may depend on. A tensor that exceeds its storage thus finds no plan, and the planner refuses it.
 std::string key_of(Arguments arguments, uint64_t scalars, int64_t epoch, uint32_t share) {
   std::string key;
   key.reserve(512);
@@ -162,12 +150,6 @@ std::string key_of(Arguments arguments, uint64_t scalars, int64_t epoch, uint32_
     }
   }
   return key;
-}
-
-bool may_overlap(const at::Tensor& x, const at::Tensor& y) {
-  const auto start = [](const at::Tensor& z) { return reinterpret_cast<uintptr_t>(z.const_data_ptr()); };
-  const auto end = [&](const at::Tensor& z) { return start(z) + span_bytes(z); };
-  return x.numel() && y.numel() && start(x) < end(y) && start(y) < end(x);
 }
 
 }  // namespace
@@ -269,14 +251,6 @@ void replay(const Plan& plan, Arguments arguments, const Buffers& buffers) {
   replay(plan, arguments, buffers.output.device(), buffers.output.const_data_ptr(), workspace);
 }
 
-bool claim_output(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, const at::Tensor* input) {
-  const void* start = out.mutable_data_ptr();
-  if (may_overlap(out, a) || may_overlap(out, b)) return false;
-  if (!input || !may_overlap(out, *input)) return true;
-  return input->const_data_ptr() == start && input->scalar_type() == out.scalar_type() &&
-         input->sizes() == out.sizes() && input->strides() == out.strides();
-}
-
 // When the young generation is full the old one is dropped, so plans in use survive.
 struct Planner::Cache {
   static constexpr size_t kGeneration = 2048;
@@ -335,6 +309,14 @@ extern "C" void torch_mma_drop_plans() { epoch++; }
 void Planner::forget() {
   const std::lock_guard lock(state_mutex());
   *cache_ = {};
+}
+
+std::string key_from(std::initializer_list<at::IntArrayRef> lists) {
+  std::string key;
+  key.reserve(256);
+  for (const at::IntArrayRef words : lists)
+    key.append(reinterpret_cast<const char*>(words.data()), words.size() * sizeof(int64_t));
+  return key;
 }
 
 std::mutex& state_mutex() {

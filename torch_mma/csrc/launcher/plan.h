@@ -24,6 +24,9 @@ bool has_tf32();
 void call_op(const char* name, Stack& stack);
 void call_python(const char* name, Stack& stack);
 
+// For a table of Python's answers.
+std::string key_from(std::initializer_list<at::IntArrayRef> lists);
+
 struct Plan;
 
 struct Buffers {
@@ -34,9 +37,6 @@ bool is_torchs(const Plan& plan);
 // A defined `output` is kept.
 Buffers allocate(const Plan& plan, c10::Device device, const at::Tensor& output = {});
 void replay(const Plan& plan, Arguments arguments, const Buffers& buffers);
-
-// Gives a copy-on-write `out` its own memory. True if it then lies apart from the operands, or exactly on `input`.
-bool claim_output(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, const at::Tensor* input);
 
 // Asks a `_plan_` op, whose first argument is a tensor, once for each combination of metadata.
 class Planner {
