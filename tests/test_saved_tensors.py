@@ -64,6 +64,18 @@ def test_hooks_may_change_strides_and_lazy_bits(place, case, hooks):
     assert_matches(ours, partial(LAZY_BITS[case], torch), *operands)
 
 
+@pytest.mark.parametrize("hooks", ["pinned", "bits lost"])
+@pytest.mark.parametrize("case", ["conj a", "conj b", "conj both"])
+def test_hooks_around_compiled_code(place, case, hooks):
+    def ours(a, b):
+        with HOOKS[hooks]():
+            return compiled(a, b)
+
+    compiled = torch.compile(partial(LAZY_BITS[case], torch_mma), backend="aot_eager", fullgraph=True)
+    operands = [randn(4, 4, device=place, grad=True) for _ in range(2)]
+    assert_matches(ours, partial(LAZY_BITS[case], torch), *operands)
+
+
 @pytest.mark.parametrize("case", LAZY_BITS)
 def test_second_derivatives_reach_operands_with_lazy_bits(place, case):
     operands = [randn(2, 2, dtype=C128, device=place, grad=True) for _ in range(2)]

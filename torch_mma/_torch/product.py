@@ -124,6 +124,8 @@ class Product(NamedTuple):
     def for_scheduler(self, names: Sequence[str] = (), out: Tensor | None = None) -> ProductCall:
         """Checks the call. `names` gives the field that each of the op's arguments fills, if not all do in order."""
         sizes, slot = self.check(), (names or self._fields).index
+        if out is not None:
+            check_storage("out", out)
         a, b, a_im, b_im, addend, alpha, beta = self._without_ignored()[:7]
 
         def operand(name: str, x: Tensor, imaginary: Tensor | None, conj: bool) -> tuple[View, ...]:
