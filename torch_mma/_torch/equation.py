@@ -24,6 +24,7 @@ from .product import Product, check_controls, check_operands, copyable, start_to
 _ELLIPSIS_LABELS = 0xE000  # a private-use block: no letter is in it
 _MOST_GATE_SIDE = 32  # a plain product with no operand so small gains nothing by being fused
 _MOST_PRICED_BATCH_AXES = 2  # with more, the cost model is blind to how little of each sector a product of views uses
+_MOST_SEARCHED_OPERANDS = 8  # an exhaustive search for their order takes some milliseconds
 
 Pair = Callable[..., Tensor]  # as torch.ops.torch_mma._einsum_pair
 
@@ -137,13 +138,14 @@ def plan_pair(
     if min(expansions) > 1:  # one of them would be repeated along the other's expanded axes too
         return Plan("both operands are expanded, so torch copies them first")
     corners = product._replace(a=a.as_strided((1, 1), (0, 0)), b=b.as_strided((1, 1), (0, 0)))
-    call = corners.for_scheduler()._replace(closed=closed)
+    gpu = gpu_of(a.device)
+    call = corners.following_torch(corners.for_scheduler(), gpu)._replace(closed=closed)
     # An axis with no stride in either operand counts as A's, and would repeat A's numbers if it were really B's.
     if expansions[1] > expansions[0]:
         x, y, call = y, x, call._replace(a=call.b, b=call.a)
     tables = [dict(zip(term.labels, term.tensor.stride())) for term in (x, y)] + [dict(zip(labels, output.strides))]
     axes = [Axis(size, tuple([table.get(label, 0) for table in tables])) for label, size in sizes.items()]
-    return plan_contraction(axes, call, output, of_views, gpu_of(a.device))
+    return plan_contraction(axes, call, output, of_views, gpu)
 
 
 def _has_own_sum(x: _Term, y: _Term, output: str) -> bool:
@@ -208,7 +210,11 @@ def _cheapest_path(inputs: str, output: str, shapes: tuple[Dims, ...]) -> list[D
     """Pairs of positions: each step takes two terms out of the list, and appends their contraction."""
     import opt_einsum
 
-    return opt_einsum.contract_path(f"{inputs}->{output}", *shapes, shapes=True, optimize="auto")[0]
+    # "combo" prices the elements that a step writes beside its arithmetic, which alone would favour a large temporary.
+    exhaustive = opt_einsum.DynamicProgramming(minimize="combo", search_outer=True)
+    optimizer: Any = exhaustive if len(shapes) <= _MOST_SEARCHED_OPERANDS else "auto"
+    nonempty = [[size or 1 for size in shape] for shape in shapes]  # the search never ends on a cost limit of 0
+    return opt_einsum.contract_path(f"{inputs}->{output}", *nonempty, shapes=True, optimize=optimizer)[0]
 
 
 def _labels(terms: Sequence[_Term]) -> str:

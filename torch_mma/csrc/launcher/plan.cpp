@@ -10,6 +10,8 @@
 #include <cstring>
 #include <unordered_map>
 
+#include "extent.h"
+
 namespace torch_mma {
 namespace {
 
@@ -114,7 +116,7 @@ void encode_tensor_map(const Driver& driver, const Patch& patch, void* address, 
                "encode a tensor map");
 }
 
-// Everything a plan may depend on.
+// Everything a plan may depend on. A tensor that exceeds its storage thus finds no plan, and the planner refuses it.
 std::string key_of(Arguments arguments, uint64_t scalars, int64_t epoch, uint32_t share) {
   std::string key;
   key.reserve(512);
@@ -126,7 +128,7 @@ std::string key_of(Arguments arguments, uint64_t scalars, int64_t epoch, uint32_
     if (argument.isTensor()) {
       const at::Tensor& x = argument.toTensor();
       add(x.dim() << 40 | int64_t(x.scalar_type()) << 32 | int(x.device().type()) << 24 |
-          uint8_t(x.device().index()) << 16 | x.is_conj() << 9 | x.is_neg() << 8 |
+          uint8_t(x.device().index()) << 16 | exceeds_storage(x) << 10 | x.is_conj() << 9 | x.is_neg() << 8 |
           reinterpret_cast<intptr_t>(x.const_data_ptr()) % 16);
       const auto starts_there = [&](const c10::IValue& y) {
         return y.isTensor() && y.toTensor().const_data_ptr() == x.const_data_ptr();
@@ -148,16 +150,6 @@ std::string key_of(Arguments arguments, uint64_t scalars, int64_t epoch, uint32_
     }
   }
   return key;
-}
-
-bool may_overlap(const at::Tensor& x, const at::Tensor& y) {
-  const auto start = [](const at::Tensor& z) { return reinterpret_cast<uintptr_t>(z.const_data_ptr()); };
-  const auto end = [&](const at::Tensor& z) {
-    int64_t last = 0;
-    for (int64_t i = 0; i < z.dim(); i++) last += (z.size(i) - 1) * z.stride(i);
-    return start(z) + (last + 1) * z.element_size();
-  };
-  return x.numel() && y.numel() && start(x) < end(y) && start(y) < end(x);
 }
 
 }  // namespace
@@ -259,14 +251,6 @@ void replay(const Plan& plan, Arguments arguments, const Buffers& buffers) {
   replay(plan, arguments, buffers.output.device(), buffers.output.const_data_ptr(), workspace);
 }
 
-bool claim_output(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, const at::Tensor* input) {
-  const void* start = out.mutable_data_ptr();
-  if (may_overlap(out, a) || may_overlap(out, b)) return false;
-  if (!input || !may_overlap(out, *input)) return true;
-  return input->const_data_ptr() == start && input->scalar_type() == out.scalar_type() &&
-         input->sizes() == out.sizes() && input->strides() == out.strides();
-}
-
 // When the young generation is full the old one is dropped, so plans in use survive.
 struct Planner::Cache {
   static constexpr size_t kGeneration = 2048;
@@ -325,6 +309,14 @@ extern "C" void torch_mma_drop_plans() { epoch++; }
 void Planner::forget() {
   const std::lock_guard lock(state_mutex());
   *cache_ = {};
+}
+
+std::string key_from(std::initializer_list<at::IntArrayRef> lists) {
+  std::string key;
+  key.reserve(256);
+  for (const at::IntArrayRef words : lists)
+    key.append(reinterpret_cast<const char*>(words.data()), words.size() * sizeof(int64_t));
+  return key;
 }
 
 std::mutex& state_mutex() {

@@ -16,13 +16,16 @@ using Arguments = c10::ArrayRef<c10::IValue>;
 // Guards all of the launcher's state. Whoever holds it never calls Python, so it cannot deadlock with the GIL.
 std::mutex& state_mutex();
 
-// torch's global flag, and whether it applies to this thread's products now.
+// torch's global flag, and whether it applies to this thread's products now. _torch/precision.py adds the GPU's part.
 bool is_tf32_switched_on();
 bool has_tf32();
 
 // Calls an op through the dispatcher, or only its Python kernel, which then sees conj and neg bits as they are.
 void call_op(const char* name, Stack& stack);
 void call_python(const char* name, Stack& stack);
+
+// For a table of Python's answers.
+std::string key_from(std::initializer_list<at::IntArrayRef> lists);
 
 struct Plan;
 
@@ -34,9 +37,6 @@ bool is_torchs(const Plan& plan);
 // A defined `output` is kept.
 Buffers allocate(const Plan& plan, c10::Device device, const at::Tensor& output = {});
 void replay(const Plan& plan, Arguments arguments, const Buffers& buffers);
-
-// Gives a copy-on-write `out` its own memory. True if it then lies apart from the operands, or exactly on `input`.
-bool claim_output(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, const at::Tensor* input);
 
 // Asks a `_plan_` op, whose first argument is a tensor, once for each combination of metadata.
 class Planner {
