@@ -14,10 +14,15 @@ def has_pattern_of(result: Tensor, expected: Tensor) -> bool:
 
 
 def allowance_used(result: Tensor, expected: Tensor, a: Tensor, b: Tensor, precision: str = "highest") -> float:
-    """By the worst of the elements that are finite in torch's result."""
-    if a.dtype.to_real() is torch.float64:  # against torch's own, whose error is a small part of the allowance
-        shares = (result - expected).abs() / matrices.wide_allowance(a, b)
+    """By the worst of the elements that are finite in torch's result, or of their parts."""
+    is_wide, is_finite = a.dtype.to_real() is torch.float64, expected.isfinite()
+    if is_wide:  # against torch's own, whose error is a small part of the allowance
+        errors, allowed = result - expected, matrices.wide_allowance(a, b)
     else:
         a, b = (x.to(torch.promote_types(x.dtype, torch.float64)) for x in (a, b))
-        shares = (result - a @ b).abs() / matrices.allowance(a, b, precision)
-    return float(shares.where(expected.isfinite(), 0).max())
+        errors, allowed = result - a @ b, matrices.allowance(a, b, precision)
+    shares = errors.abs() / allowed
+    if errors.is_complex():
+        by_part = torch.view_as_real(errors).abs() / matrices.part_allowances(a, b, precision, is_wide)
+        shares = shares.maximum(by_part.amax(-1))
+    return float(shares.where(is_finite, 0).max())

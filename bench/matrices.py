@@ -26,6 +26,19 @@ def allowance(a: Tensor, b: Tensor, precision: str = "highest", gauss: bool = Fa
     return share(k, precision, gauss) * (x @ y) + k * UNDERFLOW
 
 
+def part_allowances(a: Tensor, b: Tensor, precision: str = "highest", is_wide: bool = False) -> Tensor:
+    """For the real and the imaginary part of each element of a complex `a @ b`, along a last axis. The operands are
+    64-bit, and copies of 32-bit ones unless `is_wide`."""
+
+    def bound(x: Tensor, y: Tensor) -> Tensor:
+        return wide_allowance(x, y) if is_wide else allowance(x, y, precision)
+
+    (a_real, a_imag), (b_real, b_imag) = ((x.real, x.imag if x.is_complex() else torch.zeros_like(x)) for x in (a, b))
+    real = bound(a_real, b_real) + bound(a_imag, b_imag)
+    imag = bound(a_real, b_imag) + bound(a_imag, b_real)
+    return 2 * torch.stack([real, imag], -1)
+
+
 def long_product(a: Tensor, b: Tensor) -> numpy.ndarray:
     """Of 64-bit operands, in the CPU's long double, which has at least 11 bits more."""
     x, y = (z.resolve_conj().resolve_neg().cpu().numpy() for z in (a, b))

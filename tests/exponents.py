@@ -25,6 +25,24 @@ class Hunter:
         a, b = self.shifted(*self.random.choice([self.rough, self.even_but_for_needles])(shapes, are_complex))
         return narrowed(a), narrowed(b).mT.contiguous()
 
+    def lopsided(self, a_shape, b_shape, are_complex):
+        """The same, with numbers whose one part is far below the other. Where both factors are such, a part of their
+        product has only small terms."""
+        shapes, k = (a_shape, (*b_shape[:-2], b_shape[-1], b_shape[-2])), a_shape[-1]
+        depth = 2.0 ** -self.random.choice(SPANS[1:])
+        turns = self.random.choice([self.some(k), torch.arange(k, device=self.device) % 2 == 1, self.uniform(k) < 0])
+        pair = []
+        for shape, is_complex, turn in zip(shapes, are_complex, (1j, -1j)):
+            x = self.digits(shape, False)
+            if is_complex:
+                small = self.random.choice([depth, depth, depth, 0, 2.0 ** -self.random.choice(SPANS)])
+                other = self.digits(shape, False)
+                x = torch.complex(x, torch.where(self.some(shape[-2])[:, None], small * other, other))
+                x = x * torch.where(turns, turn, 1) * self.random.choice([1, 1j])
+            pair.append(x * self.support(shape) * 2 ** (self.exponents(shape) * self.chance(0.3)))
+        a, b = self.shifted(*pair)
+        return narrowed(a), narrowed(b).mT.contiguous()
+
     def rough(self, shapes, are_complex):
         powers = [self.exponents(shape) for shape in shapes]
         if self.chance(0.3):

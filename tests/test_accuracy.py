@@ -16,9 +16,10 @@ from products import (
     rounded,
     wide,
 )
+from ways import AMPERE, CORES, HOPPER
 
 from torch_mma import MacroType
-from torch_mma.schedule.gemm.recipe import MOST_FOLDS
+from torch_mma.schedule.gemm.rounding import MOST_FOLDS
 
 ROUTES = [
     pytest.param(forced(MacroType.HOPPER_64_128_16), id="hopper", marks=pytest.mark.arch(90)),
@@ -203,3 +204,16 @@ def test_repeat_runs_are_bitwise_equal(target):
     a, b = operands("complex64", 24, 24, 3000 if target.emulated else 300_000, target.device)
     first = multiply(a, b)
     assert all(torch.equal(first, multiply(a, b)) for _ in range(3))
+
+
+@pytest.mark.parametrize("kind", ["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    "target, options",
+    [(90, None), (90, HOPPER), (90, HOPPER + " split_k=2"), (80, AMPERE), (75, None), (70, None), (90, CORES)],
+    indirect=["target"],
+)
+def test_a_real_16_bit_product_has_ieee_infinities(target, options, kind):
+    a, b = operands(kind, 70, 45, 139, target.device, "TT")
+    a[3, 7], a[-1, -1], b[0, 0], b[7, 2] = torch.inf, -torch.inf, torch.inf, 0
+    result, exact = multiply(a, b, options=options and forced(options)), exact_product(a, b)
+    assert all(torch.equal(test(result), test(exact)) for test in (torch.isposinf, torch.isneginf, torch.isnan))

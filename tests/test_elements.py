@@ -9,7 +9,7 @@ import torch
 from against_torch import seeded  # noqa: F401
 from exponents import LARGEST
 from products import HIGHEST_ERROR, error, exact_product, multiply, promised_error, wide
-from ways import COMPLEX, CORES, F32, WAYS, Way, allowance_used, assert_within, on_ways
+from ways import COMPLEX, F32, WAYS, Way, allowance_used, assert_within, on_ways
 
 import torch_mma
 from bench import matrices
@@ -182,6 +182,17 @@ def infinity_beside_a_harmed_row(a, b):
     a[..., -2, 3], a[..., 0, 0] = math.inf, math.nan
 
 
+def infinity_far_from_the_largest_numbers(a, b):
+    """A slice of K that misses the infinity must not overflow with the other sign."""
+    a[..., 4, :], a[..., 4, 0] = -(2.0**-20), math.inf
+    b.copy_(b.abs() * 2.0**100)
+
+
+def column_of_infinities(a, b):
+    a[..., 5] = math.inf
+    b[..., 5, ::3] = 0
+
+
 POISONS = [
     one_infinity,
     infinities_of_both_signs,
@@ -189,6 +200,8 @@ POISONS = [
     nans,
     nans_with_every_bit_set,
     infinity_beside_a_harmed_row,
+    infinity_far_from_the_largest_numbers,
+    column_of_infinities,
 ]
 
 
@@ -207,15 +220,17 @@ def test_traps_in_large_products_as_scheduled(target, dtypes):
 
 @on_ways("hopper", "hopper-high", "hopper-medium", "volta", "hopper-direct", "ampere-direct-split", "cores")
 def test_the_bottom_of_the_range(target, way):
-    """A number keeps its bits down to the least step of TF32 or bfloat16, and on CUDA cores all of them."""
-    step = 0 if way.options == CORES else 2.0**-133 if way.precision == "medium" else 2.0**-136
-    for exponent in -110, -118, -126, -130, -142:
+    """At "highest" every bit counts, whatever the other operand's size. Else those down to TF32's or bfloat16's step."""
+    step = {"highest": 0, "high": 2.0**-135, "medium": 2.0**-133}[way.precision]
+    for exponent, other in itertools.product((-110, -118, -126, -130, -136, -142, -148), (40, 100, 123)):
         a, b = way.gaussians(target)
-        a, b = a * 2.0**-42 * 2.0 ** (exponent + 42), b * 2.0**100
-        result, exact, sizes = way.multiply(a, b), exact_product(a, b), wide(b).abs()
-        allowed = matrices.share(len(b), way.precision) * wide(a).abs() @ sizes + step * sizes.sum(0)
-        assert ((result - exact).abs() <= allowed).all(), exponent
-        assert exponent < -110 or error(result, exact) <= promised_error(a, b, exact, F32, way.precision)
+        a, b = a * 2.0**-42 * 2.0 ** (exponent + 42), b * 2.0**other
+        for x, y in (a, b), (b.mT, a.mT):
+            result, exact = way.multiply(x, y), exact_product(x, y)
+            allowed = matrices.share(len(b), way.precision) * wide(x).abs() @ wide(y).abs()
+            assert ((result - exact).abs() <= allowed + step * len(b) * b.abs().max().item()).all(), (exponent, other)
+            if exponent >= -110 or not step:
+                assert error(result, exact) <= promised_error(x, y, exact, F32, way.precision), (exponent, other)
 
 
 @on_ways()

@@ -1,14 +1,17 @@
 """The bound on every element where a sum is long, and one large term swamps the others."""
 
+import itertools
 import math
 
 import pytest
 import torch
 from against_torch import seeded  # noqa: F401
-from ways import COMPLEX, CORES, SEVERAL, Way, assert_within, on_ways
+from ways import AMPERE, AMPERE_DIRECT, COMPLEX, CORES, F32, HOPPER, SEVERAL, VOLTA, Way, assert_within, on_ways
 
 import torch_mma
+from torch_mma.schedule.chips import CHIPS
 from torch_mma.schedule.gemm.recipe import Recipe, Route
+from torch_mma.schedule.gemm.rounding import Rounding
 
 
 @pytest.mark.parametrize("options", [CORES, "NO_MMA cta=1x1x32 warp=1x1x1", CORES + " split_k=2"])
@@ -60,17 +63,50 @@ def test_a_very_long_sum_with_several_matrices_in_a_block(target):
     a[..., 1:] = (1 - 2.0**-9) * 2.0 ** -(12 + torch.arange(4, device=target.device)[:, None])
     b[:, 1:] = 2.0**-12
     assert way.used(a, b) <= 1
-    short, long = (torch_mma.explain(a[..., :k], b[:, :k], arch="sm_80", **way.controls).options for k in (4096, None))
-    assert (short.matrices, short.split_k, long.matrices, long.split_k) == (4, 1, 1, 2)
+
+
+@pytest.mark.parametrize("dtypes", [(F32, F32), COMPLEX], ids=["real", "complex"])
+@pytest.mark.parametrize(
+    "target, options", [(70, VOLTA), (80, AMPERE), (80, AMPERE_DIRECT), (90, HOPPER)], indirect=["target"]
+)
+def test_a_long_sum_at_high_on_each_kind_of_tensor_core(target, options, dtypes):
+    """Older chips keep fewer bits of each term. In some row, each later term is just under what the chip keeps."""
+    way = Way(options, dtypes=dtypes, precision="high")
+    a, b = (torch.ones_like(x) for x in way.gaussians(target, (8, 2, 65536)))
+    a[:, 1:] = (1 - 2.0**-9) * 2.0 ** -(9 + torch.arange(8, device=target.device)[:, None])
+    b[1:] = 2.0**-12
+    if dtypes == COMPLEX:
+        a[:, 1:] *= 1 - 1j
+        b[1:] *= 1 + 1j
+    assert way.used(a, b) <= 1
 
 
 @pytest.mark.parametrize("parts", [1, 2])
-def test_rounding_range_and_truncation_together_fit_the_share_of_high(parts):
-    recipe = Recipe(Route.PACKED, torch.float16, (parts, parts))
+@pytest.mark.parametrize("arch, lost_by_a_term", [(70, 2), (80, 9 / 8), (90, 9.5 / 16)])
+def test_rounding_range_and_truncation_together_fit_the_share_of_high(arch, lost_by_a_term, parts):
+    rounding = Rounding(Recipe(Route.PACKED, torch.float16, (parts, parts)), CHIPS[arch].truncation, 64, 16)
     for k in range(1000, 2**20, 1000):
-        truncation = 2**-25 * parts * k / recipe.fewest_slices(k)
-        assert 2**-10 + recipe.range_share(k) + truncation <= (2**-9 + 2e-8 * k) * (1 + 1e-12), k
-    assert recipe.range_share(8192) == 2**-11 and recipe.fewest_slices(16384) == 1
+        slices = rounding.fewest_slices(k)
+        truncation = 2**-24 * lost_by_a_term * parts * k / slices
+        lost = 2**-10 + math.sqrt(parts) * rounding.range_share(k, slices) + truncation
+        assert lost <= (2**-9 + 2e-8 * k) * (1 + 1e-12), k
+    assert rounding.fewest_slices(4096) == 1
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+@pytest.mark.parametrize("arch, step, piece, truncation", [(70, 16, 4, 8), (80, 16, 16, 18), (90, 32, 32, 19)])
+def test_the_proof_at_highest_adds_up(arch, step, piece, truncation, parts):
+    """The table in docs/accuracy.md, with a useful share left for float16's range."""
+    recipe = Recipe(Route.PACKED, torch.float16, (parts, parts), split=True)
+    rounding = Rounding(recipe, CHIPS[arch].truncation, step, piece)
+    for k, slices in itertools.product([*range(1, 3000, 7), *range(3000, 2**22, 9973)], (1, 2, 9)):
+        if (steps := math.ceil(k / step)) < slices:
+            continue
+        run = min(rounding.run_steps(k, slices), steps)
+        additions = run * parts * step // piece + math.ceil(steps / slices / run) - 1 + slices - 1
+        for_range = rounding.range_share(k, slices) * 2**24
+        assert 20 + math.sqrt(parts) * (truncation + for_range) + additions <= 64 + 2 * math.sqrt(k) + 1e-9, k
+        assert for_range >= 10, k
 
 
 @on_ways("hopper")

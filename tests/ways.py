@@ -49,6 +49,9 @@ class Way:
     def hunted(self, target, seed, sizes=None):
         return Hunter(seed, target.device).operands(*self.shapes(target, sizes), [x.is_complex for x in self.dtypes])
 
+    def lopsided(self, target, seed, sizes=None):
+        return Hunter(seed, target.device).lopsided(*self.shapes(target, sizes), [x.is_complex for x in self.dtypes])
+
     def multiply(self, a, b):
         if not self.planar:
             return multiply(a, b, **self.controls)
@@ -79,6 +82,8 @@ WAYS = {
     "several-matrices": Way(SEVERAL, 80, batches=((3,), (3,))),
     "cores": Way(CORES, None),
     "cores-complex": Way(CORES, None, COMPLEX),
+    "hopper-complex-high-split": Way(HOPPER + " split_k=2", dtypes=COMPLEX, precision="high"),
+    "hopper-direct-complex": Way(HOPPER_DIRECT, dtypes=COMPLEX),
 }
 
 
@@ -88,18 +93,25 @@ def on_ways(*names):
 
 
 def allowance_used(result, a, b, precision="highest", gauss=False, *, alpha=1, addend=None):
-    """By the worst element; infinite if one has the wrong infinity or NaN, or has one that it should not."""
-    a, b = wide(a), wide(b)
-    exact, allowed = alpha * exact_product(a, b), abs(alpha) * matrices.allowance(a, b, precision, gauss)
-    if addend is not None:
-        allowed += 4 * 2**-24 * (exact.abs() + addend.abs()) + matrices.UNDERFLOW
-        exact = exact + addend
-    if (limits := torch.finfo(result.dtype)).bits < 32:
-        allowed += limits.eps / 2 * (exact.abs() + allowed + 2 * limits.tiny)
-    result = wide(result)
+    """By the worst element, or part of one; infinite if one has the wrong infinity or NaN, or one that it should not."""
+    a, b, limits = wide(a), wide(b), torch.finfo(result.dtype)
+    product, result = alpha * exact_product(a, b), wide(result)
+    added = torch.zeros_like(product) if addend is None else addend
+    exact = product + added
     assert result.shape == exact.shape
+
+    def shares(allowed, magnitudes_of):
+        if addend is not None:
+            allowed = allowed + 4 * 2**-24 * (magnitudes_of(product) + magnitudes_of(added)) + matrices.UNDERFLOW
+        if limits.bits < 32:
+            allowed = allowed + limits.eps / 2 * (magnitudes_of(exact) + allowed + 2 * limits.tiny)
+        return (magnitudes_of(result - exact) / allowed).nan_to_num(math.inf, math.inf)
+
+    used = shares(abs(alpha) * matrices.allowance(a, b, precision, gauss), torch.abs)
+    if product.is_complex() and not gauss and not isinstance(alpha, complex):
+        allowed = abs(alpha) * matrices.part_allowances(a, b, precision)
+        used = used.maximum(shares(allowed, lambda x: torch.view_as_real(x).abs()).amax(-1))
     agrees = ~result.isfinite() if exact.is_complex() else (result == exact) | (result.isnan() & exact.isnan())
-    used = ((result - exact).abs() / allowed).nan_to_num(math.inf, math.inf)
     used = torch.where(exact.isfinite(), used, torch.where(agrees, 0, math.inf))
     # Whether such a sum overflows depends on its order, in torch too.
     magnitudes = max(abs(alpha), 1) * (a.abs() @ b.abs()) + (0 if addend is None else addend.abs())

@@ -56,7 +56,9 @@ template <class Config>
 using AlgebraOf = Algebra<Config::A::kPlanes, Config::B::kPlanes, Config::kSign>;
 
 // A split number is high + low, and its product is low * high + high * low + high * high. The tensor core truncates as
-// it adds, so the small products go first, into a fresh accumulator that is then folded into the result.
+// it adds, so the small products go first, into a fresh accumulator that is then folded into the result. Such a piece
+// holds one term of one sum over kPiece of K. Longer ones would fall short by an amount that depends on the data's
+// signs.
 constexpr int kSplitProducts = 3;
 TORCH_MMA_DEVICE constexpr int level_a(int product) { return product == 0; }
 TORCH_MMA_DEVICE constexpr int level_b(int product) { return product == 1; }

@@ -4,7 +4,6 @@
 #pragma once
 
 #include <gemm/algebra.cuh>
-#include <gemm/dot.cuh>
 #include <gemm/epilogue.cuh>
 #include <gemm/strided.cuh>
 #include <gemm/work.cuh>

@@ -28,56 +28,65 @@ struct GroupMultiplier {
   static constexpr int kScratchBytes = Planes::kBytes;
   static constexpr bool kFreesStage = true;
 
-  template <class Meanwhile>
+  template <class Halves, class Meanwhile>
   static TORCH_MMA_DEVICE void multiply(typename Tiles::Accumulators& accumulators, const typename Tiles::Stage& stage,
-                                        u32 imaginary_sign, Meanwhile meanwhile) {
+                                        Splitters<Halves>& splitters, u32 imaginary_sign, Meanwhile meanwhile) {
     A a[kGroups];
     auto fragments = A::iterator(stage.a, Tiles::warp_corner().row);
 #pragma unroll
-    for (int group = 0; group < kGroups; group++)
-      fragments.set_k_group(group), a[group].load(fragments, 0, imaginary_sign);
-    rewrite(stage.b);
+    for (int group = 0; group < kGroups; group++) {
+      fragments.set_k_group(group);
+      a[group].load(fragments, 0, splitters.a, imaginary_sign);
+    }
+    rewrite(stage.b, splitters.b);
     ptx::fence_async_proxy();
     ptx::sync_block();
 
-    static_for<Math::kSums>([&](auto sum) {
-      constexpr int kSum = decltype(sum)::kValue;
-      float piece[Macro::kOutputs];
-      auto& d = Config::kSplit ? piece : accumulators[kSum][0][0];
-      ptx::wgmma_fence();
+    // If numbers are not split, a piece is all of the stage, and goes straight into its sum.
+    constexpr int kPieceGroups = Config::kSplit ? Config::kPiece / Macro::kK : kGroups;
+    static_for<Math::kSums * Math::kTerms>([&](auto index) {
+      constexpr int kIndex = decltype(index)::kValue, kSum = kIndex / Math::kTerms, kTerm = kIndex % Math::kTerms;
+      auto& sum = accumulators[kSum][0][0];
 #pragma unroll
-      for (int product = Config::kSplit ? 0 : kSplitProducts - 1; product < kSplitProducts; product++) {
+      for (int first = 0; first < kGroups; first += kPieceGroups) {
+        float piece[Macro::kOutputs];
+        start<kSum, kTerm>(Config::kSplit ? piece : sum, a, first, smaller(first + kPieceGroups, kGroups));
+        if (kIndex == 0 && first == 0) meanwhile();
+        if constexpr (Config::kSplit) {
+          ptx::wgmma_wait<0>();
+          ptx::pin(piece);
 #pragma unroll
-        for (int group = 0; group < kGroups; group++) add_terms<kSum>(d, a[group], product, group);
-      }
-      ptx::wgmma_commit();
-      if constexpr (kSum == 0) meanwhile();
-      if constexpr (Config::kSplit || kSum == Math::kSums - 1) ptx::wgmma_wait<0>();
-      if constexpr (Config::kSplit) {
-        ptx::pin(piece);
-#pragma unroll
-        for (int i = 0; i < Macro::kOutputs; i++) accumulators[kSum][0][0][i] += piece[i];
-        ptx::pin(accumulators[kSum][0][0]);
+          for (int i = 0; i < Macro::kOutputs; i++) sum[i] += piece[i];
+          ptx::pin(sum);
+        }
       }
     });
+    if constexpr (!Config::kSplit) ptx::wgmma_wait<0>();
 #pragma unroll
     for (int sum = 0; sum < Math::kSums; sum++) ptx::pin(accumulators[sum][0][0]);
   }
 
  private:
-  template <int kSum>
-  static TORCH_MMA_DEVICE void add_terms(float (&d)[Macro::kOutputs], const A& a, int product, int group) {
+  // Starts one term's products over some groups of K. Those of split numbers start from zero.
+  template <int kSum, int kTerm>
+  static TORCH_MMA_DEVICE void start(float (&d)[Macro::kOutputs], const A (&a)[kGroups], int first, int end) {
     const u64 planes = Planes::descriptor(ptx::shared_memory(), 0);
-    static_for<Math::kTerms>([&](auto term) {
-      constexpr int kTerm = decltype(term)::kValue;
-      const int k = position(level_b(product), Math::plane_b(kSum, kTerm), group * Macro::kK);
-      ptx::wgmma_tf32<Math::sign(kSum, kTerm)>(d, a.word[level_a(product)][Math::plane_a(kSum, kTerm)],
-                                               Planes::moved(planes, 0, 0, k), product || group || kTerm);
-    });
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int product = Config::kSplit ? 0 : kSplitProducts - 1; product < kSplitProducts; product++) {
+#pragma unroll
+      for (int group = first; group < end; group++) {
+        const int k = position(level_b(product), Math::plane_b(kSum, kTerm), group * Macro::kK);
+        ptx::wgmma_tf32<Math::sign(kSum, kTerm)>(d, a[group].word[level_a(product)][Math::plane_a(kSum, kTerm)],
+                                                 Planes::moved(planes, 0, 0, k), product || group > first);
+      }
+    }
+    ptx::wgmma_commit();
   }
 
   // A thread takes four of K, which is 16 bytes of each plane. Neighbours take different rows, and so different banks.
-  static TORCH_MMA_DEVICE void rewrite(const float* tile) {
+  template <class Halves>
+  static TORCH_MMA_DEVICE void rewrite(const float* tile, Halves& halves) {
     using Layout = typename B::Layout;
     constexpr int kWidth = Layout::kWidth, kRun = Layout::kKMajor ? 4 / kWidth : 1;
     constexpr u32 kChunks = Config::kTileN * Config::kTileK / 4, kPasses = (kChunks - 1) / Tiles::kThreads + 1;
@@ -105,7 +114,7 @@ struct GroupMultiplier {
       for (int plane = 0; plane < kPlanesB; plane++) {
         Vector<u32, 4> levels[B::kLevels];
 #pragma unroll
-        for (int i = 0; i < 4; i++) split_tf32(numbers[pass][plane][i], levels[0][i], levels[B::kLevels - 1][i]);
+        for (int i = 0; i < 4; i++) halves.split(numbers[pass][plane][i], levels[0][i], levels[B::kLevels - 1][i]);
 #pragma unroll
         for (int level = 0; level < B::kLevels; level++) {
           char* target = ptx::shared_memory() + Planes::offset(row, position(level, plane, k));

@@ -129,16 +129,30 @@ struct HopperGemm {
   struct Operands {
     u64 a, b;
 
-    // Starts d = or += one sum's terms over 16 of K, which lie at k_a in A's planes and at k_b in B's.
-    template <int kSum>
+    // Starts d = or += one term of a sum over 16 of K, which lie at k_a in A's planes and at k_b in B's.
+    template <int kSum, int kTerm>
     TORCH_MMA_DEVICE void multiply(Real (&d)[kRegisters], int fragment, int k_a, int k_b, bool accumulate) const {
-      static_for<Math::kTerms>([&](auto term) {
-        constexpr int kTerm = decltype(term)::kValue;
-        const int plane_a = Math::plane_a(kSum, kTerm) % kPlanesA, plane_b = Math::plane_b(kSum, kTerm) % kPlanesB;
-        ptx::wgmma<typename Config::Element, Math::sign(kSum, kTerm), Config::A::kKMajor, Config::B::kKMajor>(
-            d, TileA::moved(a, plane_a, fragment / kRepeatN * kMacroM, k_a),
-            TileB::moved(b, plane_b, fragment % kRepeatN * kMacroN, k_b), accumulate || kTerm > 0);
-      });
+      const int plane_a = Math::plane_a(kSum, kTerm) % kPlanesA, plane_b = Math::plane_b(kSum, kTerm) % kPlanesB;
+      ptx::wgmma<typename Config::Element, Math::sign(kSum, kTerm), Config::A::kKMajor, Config::B::kKMajor>(
+          d, TileA::moved(a, plane_a, fragment / kRepeatN * kMacroM, k_a),
+          TileB::moved(b, plane_b, fragment % kRepeatN * kMacroN, k_b), accumulate);
+    }
+
+    // One piece of a split product, from `first` on in the planes.
+    template <int kSum, int kTerm>
+    TORCH_MMA_DEVICE void multiply_piece(float (&piece)[kRegisters], int fragment, int first) const {
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int product = 0; product < kSplitProducts; product++) {
+#pragma unroll
+        for (int k = first; k < first + 2 * Config::kPiece; k += 2 * kSplitRun) {
+          multiply<kSum, kTerm>(piece, fragment, k + level_a(product) * kSplitRun, k + level_b(product) * kSplitRun,
+                                product || k > first);
+        }
+      }
+      ptx::wgmma_commit();
+      ptx::wgmma_wait<0>();
+      ptx::pin(piece);
     }
   };
 
@@ -186,7 +200,11 @@ struct HopperGemm {
         static_for<Math::kSums / kSweeps>([&](auto index) {
           constexpr int kSum = kSweep + decltype(index)::kValue;
 #pragma unroll
-          for (int f = 0; f < kFragments; f++) operands.template multiply<kSum>(parts[kSum > 0][f], f, k, k, true);
+          for (int f = 0; f < kFragments; f++) {
+            static_for<Math::kTerms>([&](auto term) {
+              operands.template multiply<kSum, decltype(term)::kValue>(parts[kSum > 0][f], f, k, k, true);
+            });
+          }
         });
       }
       ptx::wgmma_commit();
@@ -212,31 +230,23 @@ struct HopperGemm {
     for (int i = 0; i < kAccumulators * kFragments; i++) ptx::pin(sums[i / kFragments][i % kFragments]);
   }
 
-  // Each stage's sums start afresh and are folded in by the CUDA cores, while the other consumer has the tensor cores.
+  // Each piece starts afresh and is folded in by the CUDA cores, while the other consumer has the tensor cores.
   template <class Acquire, class Release>
   static TORCH_MMA_DEVICE void sum_in_pieces(Accumulators& parts, int steps, int run_steps, Ring& ring, Acquire acquire,
                                              Release release) {
     float piece[kRegisters] = {};
     for_each_step<Config::kLong>(parts, steps, run_steps, [&] {
       Operands operands;
-      static_for<Math::kSums>([&](auto sum) {
-        constexpr int kSum = decltype(sum)::kValue;
-        if (Math::kGauss || kSum == 0) operands = acquire();
+      static_for<Math::kSums * Math::kTerms>([&](auto index) {
+        constexpr int kIndex = decltype(index)::kValue, kSum = kIndex / Math::kTerms, kTerm = kIndex % Math::kTerms;
+        constexpr int kPieces = Config::kTileK / (2 * Config::kPiece) * kFragments;
+        constexpr bool kEndsStage = Math::kGauss || kIndex == Math::kSums * Math::kTerms - 1;
+        if (Math::kGauss || kIndex == 0) operands = acquire();
 #pragma unroll
-        for (int f = 0; f < kFragments; f++) {
-          ptx::wgmma_fence();
-#pragma unroll
-          for (int product = 0; product < kSplitProducts; product++) {
-#pragma unroll
-            for (int k = 0; k < Config::kTileK; k += 2 * kSplitRun) {
-              operands.template multiply<kSum>(piece, f, k + level_a(product) * kSplitRun,
-                                               k + level_b(product) * kSplitRun, product || k);
-            }
-          }
-          ptx::wgmma_commit();
-          ptx::wgmma_wait<0>();
-          ptx::pin(piece);
-          if (f == kFragments - 1 && (Math::kGauss || kSum == Math::kSums - 1)) {
+        for (int p = 0; p < kPieces; p++) {
+          const int f = p % kFragments;
+          operands.template multiply_piece<kSum, kTerm>(piece, f, p / kFragments * 2 * Config::kPiece);
+          if (kEndsStage && p == kPieces - 1) {
             release(ring.stage);
             ring.advance();
           }

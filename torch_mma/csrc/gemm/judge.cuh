@@ -1,25 +1,24 @@
-// Runs after a scaled product, and finds the results that the packing's losses may have harmed.
+// Finds the results of a scaled product that float16's range may have harmed.
 //
-// In scaled units each tiny number loses at most 2^-25, so the 2-norm of what a row loses is at most
-// lost = 2^-25 sqrt(tiny). By Cauchy and Schwarz, element (i, j) is then harmed by at most
+// Packing records the 2-norm of each line's numbers, and of what its tiny numbers lose. By Cauchy and Schwarz, a real
+// product's element (i, j) is then harmed by at most
 //
 //   harm = lost_i norm_j + norm_i lost_j,   or by nothing if the two spans do not meet.
 //
 // That is allowed up to share * (|A||B|)_ij, for which any lower bound will do. Each row and column of a tile must also
-// keep its harm within line_share of its results, in the 2-norm. The tests come in the order of their cost:
+// keep its harm within line_share of its results, in the 2-norm. Each part of a complex result is a sum of real
+// products, and is judged by itself. The tests come in the order of their cost:
 //
 // 1. The records alone. If most numbers of a row and a column are large, some of their terms must be large too.
 // 2. |c_ij|, for each element and each line.
-// 3. Ever more terms of a suspect's own sum. If those run out they have become the dot product, which replaces it.
+// 3. Ever more of the magnitudes of a suspect's own terms. If they never suffice, its dot product replaces it.
 //
-// A tile with a harmed line, an infinity or too many suspects is listed, for a kernel that needs no packing.
+// A tile with a harmed line, or whose suspects outrun its budget, is listed for a kernel that needs no packing.
 #pragma once
 
-#include <gemm/dot.cuh>
 #include <gemm/epilogue.cuh>
 #include <gemm/row_record.cuh>
-#include <gemm/tile_order.cuh>
-#include <primitives/warp.cuh>
+#include <gemm/suspect.cuh>
 #include <ptx/barrier.cuh>
 
 namespace torch_mma {
@@ -37,8 +36,12 @@ class Judge {
     const auto index = [](u32 warp) { return ptx::block_index() + warp * ptx::block_count(); };
     const u32 warp = ptx::shuffle(ptx::thread_index() / kWarpSize, 0);
     const bool is_doubtful = index(warp) < params.work.items && !Judge(params, index(warp)).is_harmless();
-    if (lane() == 0) shared().is_doubtful[warp] = is_doubtful;
     ptx::await_previous_kernel();
+    if (!params.has_results) {
+      if (is_doubtful && lane() == 0) ptx::atomic_add(params.work.listed, 1);
+      return;
+    }
+    if (lane() == 0) shared().is_doubtful[warp] = is_doubtful;
     ptx::sync_block();
 #pragma unroll 1
     for (int i = 0; i < kWarps; i++) {
@@ -48,30 +51,29 @@ class Judge {
 
  private:
   using Out = typename Config::Out;
+  using Sums = Suspect<Config>;
+  using Math = typename Sums::Math;
+  static constexpr int kParts = Math::kParts;
   // A block takes one tile, and has a thread for each of its lines: the rows, then the columns.
   static constexpr int kSide = Config::kJudgedSide, kLines = 2 * kSide, kWarps = kLines / kWarpSize;
   static constexpr int kRowsEach = kSide / kWarps, kColumnsEach = kSide / kWarpSize;  // of a thread, in a whole tile
-  static constexpr int kLoads = 4, kStretch = kLoads * kWarpSize;
-  static constexpr int kLeapLoads = 16 / Out::kParts, kLeap = kLeapLoads * kWarpSize;  // over terms that are zero
   static_assert(kRowsEach * kColumnsEach <= 64, "a thread's suspects are the bits of one word");
 
   struct Line {
-    float lost, norm;
+    float lost[2], norm[2];
     float unit;      // takes the operand's numbers to scaled ones
-    int first, end;  // its span within this slice of K; empty past the edge
-    bool is_faint;   // so many of its numbers are tiny that they may be all its real or its imaginary parts
+    int first, end;  // its span; empty past the edge
   };
 
   struct Shared {
     Line lines[kLines];
-    u64 suspects[kWarps][kWarpSize];
-    float column_excess[kWarps][kSide];
-    u32 is_doubtful[kWarps], is_beyond_repair;
+    float column_excess[2][kWarps][kSide];
+    u16 suspects[Config::kMostSuspects];  // row * kSide + column
+    u32 is_doubtful[kWarps], suspect_count, spent;
   };
   static_assert(sizeof(Shared) == Config::kSharedBytes, "the scheduler must know the shared memory's size");
 
-  // The squares of an element's harm, and of a lower bound of its (|A||B|)_ij. Both are 0 if a NaN among the
-  // inputs, or its addend, decides it. An overflow gives no lower bound, since the harm itself may have caused it.
+  // The squares of one part's harm, and of a lower bound of the sum of its terms' magnitudes.
   struct Measure {
     float harm, size;
     TORCH_MMA_DEVICE float excess(float share) const { return fmaf(-share * share, size, harm); }
@@ -98,201 +100,257 @@ class Judge {
                      : tile_.place[kScaleA] + smaller(top_ + own, int(params_.epilogue.rows) - 1);
   }
   TORCH_MMA_DEVICE RowRecord record_of(bool is_column, int own) const {
-    return ptx::load((is_column ? params_.b_records : params_.a_records) + line_index(is_column, own));
+    return (is_column ? params_.b_records : params_.a_records)[line_index(is_column, own)];
   }
-  TORCH_MMA_DEVICE int numbers(bool is_column) const {
-    return (is_column ? Config::B::kPlanes : Config::A::kPlanes) * int(params_.k);
+
+  // Adds up of(A's part, B's part) over the real products that make one part of the result.
+  template <class Of>
+  static TORCH_MMA_DEVICE float over_terms(int part, Of of) {
+    float sum = of(Math::plane_a(part, 0), Math::plane_b(part, 0));
+    if constexpr (Math::kTerms == 2) sum += of(Math::plane_a(part, 1), Math::plane_b(part, 1));
+    return sum;
   }
-  static TORCH_MMA_DEVICE bool is_faint(const RowRecord& record, const Tally& tally) {
-    return Out::kParts == 2 && tally.tiny > u32(record.end - record.first) / 4;
+
+  static TORCH_MMA_DEVICE float harm(const Line& row, const Line& column, int part) {
+    const bool meet = larger(row.first, column.first) < smaller(row.end, column.end);
+    const auto of = [&](int a, int b) { return fmaf(row.lost[a], column.norm[b], row.norm[a] * column.lost[b]); };
+    return meet ? over_terms(part, of) : 0;
+  }
+
+  // By one warp: the worst of the tile's rows, or of its columns, in each of so many parts.
+  template <int kPlanes>
+  TORCH_MMA_DEVICE Line worst_line(bool is_column, float (&large)[kPlanes]) const {
+    RowRecord records[kSide / kWarpSize];
+#pragma unroll
+    for (int i = 0; i < kSide / kWarpSize; i++) records[i] = record_of(is_column, i * kWarpSize + lane());
+    Line worst = {{}, {}, 0, 0, 1};
+#pragma unroll
+    for (int part = 0; part < kPlanes; part++) {
+      float lost = 0, norm = 0, least_large = 1;
+#pragma unroll
+      for (const RowRecord& x : records) {
+        lost = fmaxf(lost, x.part[part].lost);
+        norm = fmaxf(norm, x.part[part].norm);
+        if (x.end) least_large = fminf(least_large, x.part[part].large);
+      }
+      // Positive floats order as their bits do, and integers are reduced in one instruction.
+      worst.lost[part] = bit_cast<float>(warp_reduce<Max>(bit_cast<u32>(lost)));
+      worst.norm[part] = bit_cast<float>(warp_reduce<Max>(bit_cast<u32>(norm)));
+      large[part] = bit_cast<float>(warp_reduce<Min>(bit_cast<u32>(least_large)));
+    }
+    return worst;
   }
 
   // By one warp. For u and v in [0, 1], uv >= u + v - 1. So where shares f and g of a row and a column are large, their
   // terms average (f + g - 1) kLarge^2 or more. The worst harm is held against K such terms with random signs.
   TORCH_MMA_DEVICE bool is_harmless() const {
     ptx::await_previous_kernel();
-    float lost[2], norm[2], shares = -1;
+    float f[Config::A::kPlanes], g[Config::B::kPlanes];
+    const Line row = worst_line(false, f), column = worst_line(true, g);
+    bool is_harmless = true;
 #pragma unroll
-    for (int side = 0; side < 2; side++) {
-      const RecordUnits units(numbers(side));
-      u32 squares = 0, tiny = 0, capped = bit_cast<u32>(0x1p127f);
-#pragma unroll
-      for (int i = 0; i < kSide; i += kWarpSize) {
-        const RowRecord record = record_of(side, i + lane());
-        const Tally tally = units.tally(record);
-        const bool is_unsound = record.counts == RowRecord::kInfinite || is_faint(record, tally);
-        squares = larger(squares, bit_cast<u32>(tally.squares)), tiny = larger(tiny, tally.tiny);
-        if (record.end) capped = smaller(capped, is_unsound ? 0 : bit_cast<u32>(tally.capped));
-      }
-      lost[side] = 0x1p-25f * sqrtf(warp_reduce<Max>(tiny));
-      norm[side] = sqrtf(bit_cast<float>(warp_reduce<Max>(squares)));
-      shares += fminf(bit_cast<float>(warp_reduce<Min>(capped)) / (RowRecord::kLarge * numbers(side)), 1);
+    for (int part = 0; part < kParts; part++) {
+      constexpr float kRounding = 0x1p-10f;  // of the shares
+      const float shares = over_terms(part, [&](int a, int b) { return fmaxf(f[a] + g[b] - 1 - kRounding, 0); });
+      const float size = shares * RowRecord::kLarge * RowRecord::kLarge * sqrtf(int(params_.k));
+      is_harmless &= harm(row, column, part) <= params_.line_share / 4 * size;
     }
-    const float mean = RowRecord::kLarge * RowRecord::kLarge * fmaxf(shares - 0x1p-10f, 0);  // clear of their rounding
-    const float size = mean * sqrtf(int(params_.k));
-    return fmaf(lost[0], norm[1], norm[0] * lost[1]) <= params_.line_share / 4 * size;
+    return is_harmless;
   }
 
   TORCH_MMA_DEVICE void judge_tile() {
-    if (thread_ == 0) shared().is_beyond_repair = 0;
+    shared().lines[thread_] = read_line();
+    if (thread_ == 0) shared().suspect_count = shared().spent = 0;
     ptx::sync_block();
-    read_line();
-    ptx::sync_block();
-    shared().suspects[thread_ / kWarpSize][lane()] = measure_all();
-    const bool is_worth_repairing = !shared().is_beyond_repair;
-    ptx::sync_block();
-    if (is_worth_repairing && !clear_or_repair()) ptx::atomic_or(&shared().is_beyond_repair, 1);
-    ptx::sync_block();
-    if (thread_ == 0 && shared().is_beyond_repair) {
-      u32* listed = params_.work.listed;
-      ptx::store(listed + 1 + ptx::atomic_add(listed, 1), index_);
-    }
+    const bool has_harmed_line = ptx::sync_block_or(measure_all());
+    const bool is_hopeless = has_harmed_line || shared().suspect_count > params_.most_suspects;
+    if (!ptx::sync_block_or(is_hopeless || !settle_suspects()) || thread_ > 0) return;
+    // Each slice of K is an item of its own to the kernel that repairs.
+    u32* entries = params_.work.listed + 1 + ptx::atomic_add(params_.work.listed, u32(params_.slices));
+    for (int slice = 0; slice < params_.slices; slice++)
+      ptx::store(entries + slice, u32(index_ + slice * params_.work.items));
   }
 
-  TORCH_MMA_DEVICE void read_line() {
+  TORCH_MMA_DEVICE Line read_line() const {
     const bool is_column = thread_ >= kSide;
     const int own = thread_ % kSide;
-    Line line = {};
-    if (is_column ? left_ + own < params_.epilogue.columns : top_ + own < params_.epilogue.rows) {
-      const RowRecord record = record_of(is_column, own);
-      const u32 scale = ptx::load((is_column ? params_.b_scales : params_.a_scales) + line_index(is_column, own));
-      const Tally tally = RecordUnits(numbers(is_column)).tally(record);
-      const Span slice = params_.work.span(tile_, params_.k);
-      line.lost = 0x1p-25f * sqrtf(tally.tiny), line.norm = sqrtf(tally.squares);
-      line.unit = bit_cast<float>((254u << 23) - scale), line.is_faint = is_faint(record, tally);
-      line.first = larger(record.first, slice.first), line.end = smaller(record.end, slice.end);
-      if (record.counts == RowRecord::kInfinite) ptx::atomic_or(&shared().is_beyond_repair, 1);
-    }
-    shared().lines[thread_] = line;
+    const RowRecord x = record_of(is_column, own);
+    const u32 scale = ptx::load((is_column ? params_.b_scales : params_.a_scales) + line_index(is_column, own));
+    const bool exists = is_column ? left_ + own < params_.epilogue.columns : top_ + own < params_.epilogue.rows;
+    if (!exists || !x.end) return {};
+    const float unit = bit_cast<float>((254u << 23) - scale);
+    return {{x.part[0].lost, x.part[1].lost}, {x.part[0].norm, x.part[1].norm}, unit, x.first, x.end};
   }
 
-  TORCH_MMA_DEVICE Coordinates<int> element(int index, int warp, int lane) const {
-    return {index / kColumnsEach * kWarps + warp, index % kColumnsEach * kWarpSize + lane};
+  // One of this thread's, within the tile.
+  TORCH_MMA_DEVICE Coordinates<int> element(int index) const {
+    return {index / kColumnsEach * kWarps + thread_ / kWarpSize, index % kColumnsEach * kWarpSize + int(lane())};
   }
 
-  // Tests the lines, and returns which of this thread's elements their own size does not clear.
-  TORCH_MMA_DEVICE u64 measure_all() {
-    constexpr int kAtOnce = 2 * kColumnsEach;
-    float column_excess[kColumnsEach] = {};
+  // Notes the elements that their own size does not clear, and returns whether this thread found a harmed line.
+  TORCH_MMA_DEVICE bool measure_all() {
+    constexpr int kRowsAtOnce = 2 / kParts, kAtOnce = kRowsAtOnce * kColumnsEach;
+    float column_excess[kParts][kColumnsEach] = {};
     bool is_harmed = false;
     u64 suspects = 0;
 #pragma unroll 1
     for (int first = 0; first < kRowsEach * kColumnsEach; first += kAtOnce) {
-      Measure measures[kAtOnce];
-      measure(measures, [&](int i) {
-        const auto at = element(i, thread_ / kWarpSize, lane());
-        return Coordinates<int>{at.row + first / kColumnsEach * kWarps, at.column};
+      Measure measures[kAtOnce][kParts];
+      measure(measures, [&](int i) -> Coordinates<int> {
+        return {element(i).row + first / kColumnsEach * kWarps, element(i).column};
       });
-      float row_excess[2] = {};
       u32 bits = 0;
 #pragma unroll
-      for (int i = 0; i < kAtOnce; i++) {
-        const float excess = measures[i].excess(params_.line_share);
-        row_excess[i / kColumnsEach] += excess, column_excess[i % kColumnsEach] += excess;
-        bits |= u32{measures[i].excess(params_.share) > 0} << i;
+      for (int part = 0; part < kParts; part++) {
+        float row_excess[kRowsAtOnce] = {};
+#pragma unroll
+        for (int i = 0; i < kAtOnce; i++) {
+          const float excess = measures[i][part].excess(params_.line_share);
+          row_excess[i / kColumnsEach] += excess;
+          column_excess[part][i % kColumnsEach] += excess;
+          bits |= u32{measures[i][part].excess(params_.share) > 0} << i;
+        }
+#pragma unroll
+        for (const float excess : row_excess) is_harmed |= warp_reduce<Sum>(excess) > 0;
       }
       suspects |= u64{bits} << first;
-#pragma unroll
-      for (const float excess : row_excess) is_harmed |= warp_reduce<Sum>(excess) > 0;
     }
+    note_suspects(suspects);
+    return is_column_harmed(column_excess) || is_harmed;
+  }
+
+  TORCH_MMA_DEVICE void note_suspects(u64 suspects) {
+    if (!suspects) return;
+    const u32 count = __popc(suspects) + __popc(suspects >> 32);
+    u32 place = ptx::atomic_add(&shared().suspect_count, count);
+    if (place + count > params_.most_suspects) return;
+#pragma unroll 1
+    for (; suspects; suspects &= suspects - 1) {
+      const auto at = element(u32(suspects) ? __ffs(suspects) - 1 : __ffs(suspects >> 32) + 31);
+      shared().suspects[place++] = at.row * kSide + at.column;
+    }
+  }
+
+  // Each thread gives its excess in its own columns, and gets the verdict on one column in one part.
+  TORCH_MMA_DEVICE bool is_column_harmed(const float (&own)[kParts][kColumnsEach]) {
 #pragma unroll
-    for (int i = 0; i < kColumnsEach; i++)
-      shared().column_excess[thread_ / kWarpSize][element(i, 0, lane()).column] = column_excess[i];
+    for (int i = 0; i < kParts * kColumnsEach; i++) {
+      const int part = i / kColumnsEach, column = i % kColumnsEach;
+      shared().column_excess[part][thread_ / kWarpSize][element(column).column] = own[part][column];
+    }
     ptx::sync_block();
     float excess = 0;
 #pragma unroll
-    for (int warp = 0; warp < kWarps; warp++) excess += shared().column_excess[warp][thread_ % kSide];
-    if (is_harmed || excess > 0) ptx::atomic_or(&shared().is_beyond_repair, 1);
-    ptx::sync_block();
-    return suspects;
+    for (int warp = 0; warp < kWarps; warp++)
+      excess += shared().column_excess[thread_ / kSide % kParts][warp][thread_ % kSide];
+    return excess > 0;
   }
 
-  static TORCH_MMA_DEVICE float harm(const Line& row, const Line& column) {
-    const bool meet = larger(row.first, column.first) < smaller(row.end, column.end);
-    return meet ? fmaf(row.lost, column.norm, row.norm * column.lost) : 0;
-  }
-
-  // where(i) gives the Coordinates of element i within the tile.
+  // where(i) gives the Coordinates of element i within the tile. Some slices of K give a lower bound as well as all do.
   template <int kCount, class Where>
-  TORCH_MMA_DEVICE void measure(Measure (&measures)[kCount], Where where) const {
+  TORCH_MMA_DEVICE void measure(Measure (&measures)[kCount][kParts], Where where) const {
     const auto& epilogue = params_.epilogue;
-    const auto corner = epilogue.corner(tile_.place, top_, left_);
-    Complex<float> stored[kCount], addends[kCount] = {};
+    auto corner = epilogue.corner(tile_.place, top_, left_);
+    Complex<float> stored[kCount] = {}, addends[kCount] = {};
+#pragma unroll 1
+    for (int slice = 0; slice < int(params_.measured_slices); slice++, corner.pointer += params_.slice_stride) {
 #pragma unroll
-    for (int i = 0; i < kCount; i++) stored[i] = epilogue.load(corner, where(i).row, where(i).column);
+      for (int i = 0; i < kCount; i++) {
+        const Complex<float> x = epilogue.load(corner, where(i).row, where(i).column);
+        stored[i] = {stored[i].real + x.real, stored[i].imag + x.imag};
+      }
+    }
     if constexpr (Out::kAffine) {
       epilogue.add_addend(addends, tile_.place,
                           [&](int i) { return Coordinates<int>{top_ + where(i).row, left_ + where(i).column}; });
     }
-    const float over_alpha =
-        Out::kAffine ? 1 / fmaxf(fabsf(epilogue.alpha.real) + fabsf(epilogue.alpha.imag), 0x1p-126f) : 1;
 #pragma unroll
     for (int i = 0; i < kCount; i++) {
       const Line &row = shared().lines[where(i).row], &column = shared().lines[kSide + where(i).column];
-      const auto squared = [&](float x, float addend) {
-        // The addend is no part of the product, but its rounding hides a harm as small.
-        if constexpr (Out::kAffine) x = fmaxf(fabsf(x) * params_.rounding, fabsf(x - addend)) * over_alpha;
-        x = x * fminf(row.unit, column.unit) * fmaxf(row.unit, column.unit);  // in the order that cannot overflow early
-        return x * x;
-      };
-      const float real = squared(stored[i].real, addends[i].real), bound = harm(row, column);
-      const float imag = Out::kParts == 2 ? squared(stored[i].imag, addends[i].imag) : 0;
-      const bool has_two_parts = Config::A::kPlanes + Config::B::kPlanes > 2;
-      const float size = has_two_parts && (row.is_faint || column.is_faint) ? fminf(real, imag) : real + imag;
-      const bool overflows = fmaxf(fabsf(stored[i].real), fabsf(stored[i].imag)) > 0x1.FFFFFEp127f &&
-                             is_finite(addends[i].real + addends[i].imag);
-      measures[i] = is_finite(real + imag) ? Measure{bound * bound, size} : Measure{overflows ? bound * bound : 0, 0};
+      const Complex<float> sizes = product_sizes(stored[i], addends[i]);
+#pragma unroll
+      for (int part = 0; part < kParts; part++) {
+        // In the order that cannot overflow early.
+        const float size =
+            (part ? sizes.imag : sizes.real) * fminf(row.unit, column.unit) * fmaxf(row.unit, column.unit);
+        // An addend that is not finite decides its element. Any other overflow gives no lower bound, since the harm
+        // itself may have caused it.
+        const bool is_decided = !is_finite(addends[i].real) || !is_finite(addends[i].imag);
+        const float bound = is_decided ? 0 : harm(row, column, part);
+        measures[i][part] = {bound * bound, is_finite(size * size) ? size * size : 0};
+      }
     }
   }
 
-  // A warp takes suspects in turn, and gives up once they have cost as much as a few whole dot products. Each of its
-  // lanes takes over from another warp, so the suspects of one row, or of one column, are spread over all warps.
-  TORCH_MMA_DEVICE bool clear_or_repair() {
-    const auto finder = [&](u32 lane) { return (thread_ / kWarpSize + lane) % kWarps; };
-    u64 suspects = shared().suspects[finder(lane())][lane()];
-    const Span slice = params_.work.span(tile_, params_.k);
-    int stretches = 2 * kRowsEach + 4 * ((slice.end - slice.first) / kStretch);
+  // The magnitudes of the product's parts, from stored = alpha * product + addend.
+  TORCH_MMA_DEVICE Complex<float> product_sizes(Complex<float> stored, Complex<float> addend) const {
+    if constexpr (!Out::kAffine) return {fabsf(stored.real), fabsf(stored.imag)};
+    const Scalar<float> alpha = params_.epilogue.alpha;
+    const float over_alpha = 1 / fmaxf(fabsf(alpha.real) + fabsf(alpha.imag), 0x1p-126f);
+    Complex<float> x = {stored.real - addend.real, stored.imag - addend.imag};
+    // The addend is no part of the product, but its rounding hides a harm as small.
+    Complex<float> hidden = {fabsf(stored.real) * params_.rounding, fabsf(stored.imag) * params_.rounding};
+    if (Out::kParts == 2 && alpha.imag != 0) {
+      const float cosine = alpha.real * over_alpha, sine = alpha.imag * over_alpha;  // or up to a third less
+      x = {fmaf(cosine, x.real, sine * x.imag), fmaf(cosine, x.imag, -sine * x.real)};
+      hidden.real = hidden.imag = fminf(hidden.real, hidden.imag);
+    }
+    return {fmaxf(fabsf(x.real), hidden.real) * over_alpha, fmaxf(fabsf(x.imag), hidden.imag) * over_alpha};
+  }
+
+  // The warps take suspects in turn, and return false if the budget runs out. What a suspect costs does not depend on
+  // the order, so neither does the outcome.
+  TORCH_MMA_DEVICE bool settle_suspects() {
 #pragma unroll 1
-    while (const u32 lanes = ptx::ballot(suspects != 0)) {
-      const u32 owner = ptx::lowest_lane(lanes), low = suspects, high = suspects >> 32;
-      const int index = ptx::shuffle(low ? __ffs(low) - 1 : __ffs(high) + 31, owner);
-      if (lane() == owner) suspects &= suspects - 1;
-      if (!walk(element(index, finder(owner), owner), stretches)) return false;
+    for (u32 i = thread_ / kWarpSize; i < shared().suspect_count; i += kWarps) {
+      const int suspect = shared().suspects[i];
+      if (!settle({suspect / kSide, suspect % kSide})) return false;
     }
     return true;
   }
 
-  TORCH_MMA_DEVICE bool walk(Coordinates<int> at, int& stretches) {
+  TORCH_MMA_DEVICE bool can_spend(u32 rounds) {
+    const u32 spent = lane() == 0 ? ptx::atomic_add(&shared().spent, rounds) : 0;
+    return ptx::shuffle(spent, 0) + rounds <= params_.budget;
+  }
+
+  TORCH_MMA_DEVICE bool settle(Coordinates<int> at) {
     const Line &row = shared().lines[at.row], &column = shared().lines[kSide + at.column];
-    const Dot<Config> dot(params_, tile_.place, top_ + at.row, left_ + at.column);
-    const auto magnitude = [](Complex<float> x) { return fmaxf(fabsf(x.real), fabsf(x.imag)); };
-    const int end = smaller(row.end, column.end);
-    Complex<double> total = {};
-    float size = 0;
+    const int first = larger(row.first, column.first), end = smaller(row.end, column.end);
+    float sizes[kParts] = {};
 #pragma unroll 1
-    for (int k = larger(row.first, column.first); k < end; k += kStretch) {
-      if (--stretches < 0) return false;
-      Complex<float> piece = {};
+    for (int k = first; k < end && params_.packed_a.data; k += Sums::kWalkRound) {
+      if (!can_spend(1)) return false;
+      Sums::add_magnitudes(sizes, params_.packed_a, line_index(false, at.row), params_.packed_b,
+                           line_index(true, at.column), k, end);
+      bool is_cleared = true;
 #pragma unroll
-      for (int i = 0; i < kLoads; i++) {
-        const auto term = dot.term(k + i * kWarpSize + lane(), end);
-        term.add_to(piece);
-        size = fmaf(magnitude(term.a) * row.unit, magnitude(term.b) * column.unit, size);
+      for (int part = 0; part < kParts; part++) {
+        const float size = warp_reduce<Sum>(sizes[part]);
+        const bool has_no_term = size == 0 && k + Sums::kWalkRound >= end;
+        is_cleared &= has_no_term || harm(row, column, part) <= params_.share * size;
       }
-      total = {total.real + piece.real, total.imag + piece.imag};
-      const float bound = warp_reduce<Sum>(size);
-      if (harm(row, column) <= params_.share * bound) return true;
-      // Two sparse lines may have no term at all.
-#pragma unroll 1
-      for (; bound == 0 && k + kStretch < end; k += kLeap, stretches--) {
-        if (ptx::ballot(dot.template has_term<kLeapLoads, kWarpSize>(k + kStretch + lane(), end))) break;
-      }
+      if (is_cleared) return true;
     }
-    Complex<float> sum[1] = {warp_reduce<Sum>(Complex<float>{float(total.real), float(total.imag)})};
+    if (!can_spend(Config::kDotCost * ((end - first - 1) / Sums::kDotRound + 1))) return false;
+    replace(at, first, end);
+    return true;
+  }
+
+  // The first slice of K gets the whole sum.
+  TORCH_MMA_DEVICE void replace(Coordinates<int> at, int first, int end) const {
+    const auto a = params_.a.from(tile_.place.offset + kA, top_ + at.row);
+    const auto b = params_.b.from(tile_.place.offset + kB, left_ + at.column);
+    Complex<float> sum[1] = {Sums::dot(a, b, params_.work.imaginary_sign, first, end)};
     const auto& epilogue = params_.epilogue;
     epilogue.finish(sum, tile_.place, [&](int) { return Coordinates<int>{top_ + at.row, left_ + at.column}; });
-    epilogue.template store<1>(sum, epilogue.corner(tile_.place, top_, left_), at.row, at.column, lane() == 0);
-    return true;
+#pragma unroll 1
+    for (int slice = lane(); slice < int(params_.slices); slice += kWarpSize) {
+      auto corner = epilogue.corner(tile_.place, top_, left_);
+      corner.pointer += slice * params_.slice_stride;
+      const Complex<float> result = slice == 0 ? sum[0] : Complex<float>{};
+      epilogue.template store<1>(&result, corner, at.row, at.column, true);
+    }
   }
 };
 

@@ -1,7 +1,7 @@
 // Packing: rewrites operands of any strides as the aligned 16-bit planes that the tensor cores' loads need.
 //
 // 32-bit rows are scaled by a power of two that takes their peak to [2^14, 2^15), and may be split into float16 high
-// and low halves. Numbers far below the peak lose bits, so each row leaves a record, for judge.cuh.
+// and low halves (halves.cuh). Numbers far below the peak lose bits, so each row leaves a record, for judge.cuh.
 #pragma once
 
 #include <gemm/algebra.cuh>
@@ -24,6 +24,8 @@ struct PackOperand {
   // A round of a thread is kHeld groups, whose loads are in flight together.
   static constexpr int kHeld = Job::kHeld;
   using Round = Block[kHeld];
+  using Halves = Float16Halves<Job::kSplit>;
+  using Tallies = Tally[Source::kPlanes];  // of one row
   TORCH_MMA_ENUM(PackTrack);
 
   struct Params {
@@ -83,7 +85,7 @@ struct PackOperand {
     }
 
     // Backwards: the last round is still in the registers, and the caches most likely hold those just before it.
-    Tally tallies[kRows] = {};
+    Tallies tallies[kRows] = {};
     const int last = first < end ? end - 1 - ((end - 1 - first) & (round_groups - 1)) : -1;
 #pragma unroll 1
     for (int round = last; round >= first; round -= round_groups) {
@@ -106,11 +108,12 @@ struct PackOperand {
   // Of a strip, as words that combine by their maximum: each row's peak, since positive floats order as their bits do;
   // then the complement of the first group that is not all zeros, and the group after the last.
   using Extents = u32[kRows + 2];
-  // And as words that add up: each row's squares and counts.
-  using Sums = u32[2 * kRows];
+  // And as words that add up: two for each part of each row.
+  using Sums = u32[2 * Source::kPlanes * kRows];
   struct Totals {
     Extents extents;
     Sums sums;
+    u32 non_finite_rows;  // a bit for each
   };
   static_assert(sizeof(Totals) == Job::kStripBytes, "the scheduler must know the shared memory's size");
 
@@ -160,18 +163,31 @@ struct PackOperand {
   }
 
   static TORCH_MMA_DEVICE void record(const Params& params, i64 index, const Team& team, Totals& totals,
-                                      const Tally (&tallies)[kRows], u32 lane, bool exists) {
-    const RecordUnits units(Source::kPlanes * int(params.k));
+                                      const Tallies (&tallies)[kRows], u32 lane, bool exists) {
+    const TallyUnits units(params.k, Job::kSplit ? 0 : 2);
     Sums sums;
 #pragma unroll
-    for (int r = 0; r < kRows; r++) sums[2 * r] = units.squares(tallies[r]), sums[2 * r + 1] = units.counts(tallies[r]);
+    for (int i = 0; i < kRows * Source::kPlanes; i++) {
+      const Tally& tally = tallies[i / Source::kPlanes][i % Source::kPlanes];
+      units.encode(tally, sums + 2 * i);
+      if (!is_finite(tally.squares)) ptx::atomic_or(&totals.non_finite_rows, 1u << i / Source::kPlanes);
+    }
     team.template gather<Sum>(sums, totals.sums);
 #pragma unroll 1
     for (int r = lane; r < kRows && exists; r += 1 << params.lane_bits) {
-      const int end = totals.extents[kRows + 1] * kGroup, first = end ? ~totals.extents[kRows] * kGroup : 0;
-      const u32 counts = totals.extents[r] >> 23 == 255 ? RowRecord::kInfinite : totals.sums[2 * r + 1];
-      ptx::store(params.scales + index + r * params.scale_stride, bit_cast<float>(exponent(totals, r) << 23));
-      ptx::store(params.records + index + r * params.scale_stride, {totals.sums[2 * r], counts, first, end});
+      const bool is_finite = !(totals.non_finite_rows >> r & 1);
+      RowRecord record = {};
+      if (is_finite && totals.extents[kRows + 1]) {
+        record.first = ~totals.extents[kRows] * kGroup;
+        record.end = totals.extents[kRows + 1] * kGroup;
+#pragma unroll
+        for (int part = 0; part < Source::kPlanes; part++)
+          record.part[part] = units.decode(totals.sums + 2 * (r * Source::kPlanes + part), Halves::kLossUnit);
+      }
+      params.records[index + r * params.scale_stride] = record;
+      // A slice of K that misses a row's infinity must not overflow to one of the other sign.
+      const float scale = is_finite ? bit_cast<float>(exponent(totals, r) << 23) : 0x1p-126f;
+      ptx::store(params.scales + index + r * params.scale_stride, scale);
     }
   }
 
@@ -187,7 +203,7 @@ struct PackOperand {
   }
 
   static TORCH_MMA_DEVICE void write(const Params& params, Packed* row, int group, const Block& x, int r, float scale,
-                                     Tally& tally) {
+                                     Tallies& tallies) {
     const i64 k = i64{group} * kGroup, position = Job::kSplit ? k + k / kSplitRun * kSplitRun : k;
     const float to_real = scale * params.signs.real, to_imag = scale * params.signs.imag;
     const auto value = [&](int plane, int i) {
@@ -199,27 +215,45 @@ struct PackOperand {
         return y > 0 ? 0x1p-133f : -0x1p-133f;
       return kRoundsToBFloat16 && fabsf(y) > 0x1.FEp127f ? y * 0x1.FEp-1f : y;
     };
-    // float16's least step is 2^-24. A number is tiny if that is too coarse for the 22 or 11 bits that it should keep.
-    constexpr float kTiny = Job::kSplit ? 0x1p-3f : 0x1p-14f;
-#pragma unroll
-    for (int i = 0; i < Job::kScaled * Source::kPlanes * kGroup; i++) {
-      const float y = value(i / kGroup, i % kGroup);
-      tally.squares = fmaf(y, y, tally.squares);
-      if (fabsf(y) < kTiny && x[i / kGroup][r][i % kGroup] != 0) tally.tiny++;
-      tally.capped += fminf(fabsf(y), RowRecord::kLarge);
-    }
 #pragma unroll
     for (int plane = Job::kFirstPlane; plane < Job::kPlanes; plane++) {
-      Packed* line = row + (plane - Job::kFirstPlane) * params.target_plane_stride;
+      float y[kGroup], for_high[kGroup];
+#pragma unroll
+      for (int i = 0; i < kGroup; i++) y[i] = for_high[i] = value(plane, i);
+      if (Job::kScaled && plane < Source::kPlanes) count(tallies[plane], x[plane][r], y, for_high);
+
       Vector<Vector<Packed, 2>, kGroup / 2> high, low;
 #pragma unroll
-      for (int i = 0; i < kGroup / 2; i++) {
-        const float even = value(plane, 2 * i), odd = value(plane, 2 * i + 1);
-        high[i] = ptx::narrow<Packed>(even, odd);
-        low[i] = ptx::narrow<Packed>(even - ptx::widen(high[i][0]), odd - ptx::widen(high[i][1]));
+      for (int i = 0; i < kGroup; i += 2) {
+        high[i / 2] = ptx::narrow<Packed>(for_high[i], for_high[i + 1]);
+        const float even = Halves::rest(y[i], ptx::widen(high[i / 2][0]), params.nudges[i]);
+        const float odd = Halves::rest(y[i + 1], ptx::widen(high[i / 2][1]), params.nudges[i + 1]);
+        low[i / 2] = ptx::narrow<Packed>(even, odd);
       }
+      Packed* line = row + (plane - Job::kFirstPlane) * params.target_plane_stride;
       put(params, line, position, high);
       if constexpr (Job::kSplit) put(params, line, position + kSplitRun, low);
+    }
+  }
+
+  // Tallies the numbers `x`, which are `y` once scaled, and clamps what becomes their high halves.
+  static TORCH_MMA_DEVICE void count(Tally& tally, const float (&x)[kGroup], const float (&y)[kGroup],
+                                     float (&for_high)[kGroup]) {
+    float least = Halves::kTiny;
+#pragma unroll
+    for (int i = 0; i < kGroup; i++) {
+      tally.squares = fmaf(y[i], y[i], tally.squares);
+      tally.capped += fminf(fabsf(y[i]), RowRecord::kLarge);
+      least = fminf(least, fabsf(y[i]));
+    }
+    if (least == Halves::kTiny && is_finite(tally.squares)) return;
+#pragma unroll
+    for (int i = 0; i < kGroup; i++) {
+      for_high[i] = Halves::clamped(y[i], x[i] == 0);
+      if (fabsf(y[i]) < Halves::kTiny && x[i] != 0) {
+        tally.losses = fmaf(Halves::loss(y[i]), Halves::loss(y[i]), tally.losses);
+        tally.squares += Halves::kTiny * Halves::kTiny;  // its halves may be larger than it is
+      }
     }
   }
 
@@ -246,9 +280,11 @@ struct Pack {
 
   static TORCH_MMA_DEVICE void run(const Params& params) {
     ptx::await_previous_kernel();
-    if (!params.gate.is_open()) return;
+    const bool is_open = params.gate.is_open();
     const u32 block = ptx::block_index();
-    if (Config::First::kScaled && block == 0 && ptx::thread_index() == 0) ptx::store(params.listed, 0u);
+    // The count of listed tiles starts at 0. A product in place takes that as its gate, which must be shut if this is.
+    if (Config::First::kScaled && block == 0 && ptx::thread_index() == 0) ptx::store(params.listed, u32{!is_open});
+    if (!is_open) return;
     block < params.first_blocks ? First::run(params.first, block)
                                 : Second::run(params.second, block - params.first_blocks);
   }

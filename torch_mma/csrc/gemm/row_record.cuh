@@ -1,45 +1,59 @@
-// What packing tells the judge of one scaled row. Its sums are in fixed point, which any order adds alike.
+// What packing tells the judge of one scaled row.
 #pragma once
 
-#include <gemm/real.cuh>
+#include <gemm/halves.cuh>
 
 namespace torch_mma {
 
+// A row that holds an infinity or a NaN has the record of a row of zeros: none of its results is finite, so none can
+// be harmed.
 struct alignas(16) RowRecord {
-  static constexpr u32 kInfinite = ~0u;
   static constexpr float kLarge = 0x1p8f;
 
-  u32 squares;     // rounded up
-  u32 counts;      // two halves: its tiny numbers, rounded up, and its large ones; or else kInfinite
+  // Its real parts, or its imaginary ones.
+  struct Part {
+    float norm;   // at least their 2-norm
+    float lost;   // at least the 2-norm of what the tiny ones lose
+    float large;  // at most the share of large ones. A number below kLarge counts as that fraction of one
+  };
+
   int first, end;  // it is zero outside this span of K
+  Part part[2];
 };
 
-// A part of a row, or all of it. Tiny numbers are not zero, and too small for float16. A number below
-// kLarge counts as that fraction of a large one.
+// A thread's sums over its share of one Part.
 struct Tally {
   float squares;
-  u32 tiny;
-  float capped;  // the sum of the magnitudes, each taken as kLarge at most
+  float losses;  // squared, in Float16Halves' units
+  float capped;  // the magnitudes, each taken as kLarge at most
 };
 
-// The fixed point for rows of so many real numbers, each of whose squares is below 2^30.
-class RecordUnits {
+// Threads add up their tallies in fixed point, which any order adds alike. A tally is two words: its squares, and in
+// the halves of the other its losses and its count of large numbers.
+class TallyUnits {
  public:
-  TORCH_MMA_DEVICE explicit RecordUnits(int numbers) : bits_(32 - __clz(numbers)), shift_(larger(bits_ - 15, 0)) {}
+  // Squares are below 2^30, and squared losses at most about 2^loss_bits.
+  TORCH_MMA_DEVICE TallyUnits(int k, int loss_bits)
+      : k_(k),
+        square_bits_(31 - __clz(k)),
+        loss_bits_(square_bits_ + 1 + loss_bits - 15),
+        large_bits_(square_bits_ + 1 - 16) {}
 
-  TORCH_MMA_DEVICE u32 squares(const Tally& x) const {
-    return ceilf(fminf(x.squares * power_of_two<float>(1 - bits_), 0x1p31f));
+  TORCH_MMA_DEVICE void encode(const Tally& x, u32* words) const {
+    words[0] = ceilf(fminf(x.squares * power_of_two<float>(-square_bits_), 0x1p31f));
+    words[1] = u32(ceilf(x.losses * power_of_two<float>(-loss_bits_))) << 16;
+    words[1] |= u32(x.capped / RowRecord::kLarge * power_of_two<float>(-large_bits_));
   }
-  TORCH_MMA_DEVICE u32 counts(const Tally& x) const {
-    return (x.tiny + (1 << shift_) - 1) >> shift_ << 16 | u32(x.capped / RowRecord::kLarge) >> shift_;
-  }
-  TORCH_MMA_DEVICE Tally tally(const RowRecord& x) const {
-    const float large = (x.counts & 0xFFFF) << shift_;
-    return {x.squares * power_of_two<float>(bits_ - 1), x.counts >> 16 << shift_, large * RowRecord::kLarge};
+
+  TORCH_MMA_DEVICE RowRecord::Part decode(const u32* words, float loss_unit) const {
+    const float squares = words[0] * power_of_two<float>(square_bits_);
+    const float losses = (words[1] >> 16) * power_of_two<float>(loss_bits_);
+    const float large = (words[1] & 0xFFFF) * power_of_two<float>(large_bits_);
+    return {sqrtf(squares), sqrtf(losses) * loss_unit, large / k_};
   }
 
  private:
-  int bits_, shift_;
+  int k_, square_bits_, loss_bits_, large_bits_;
 };
 
 }  // namespace torch_mma

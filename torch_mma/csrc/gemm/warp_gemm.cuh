@@ -5,7 +5,6 @@
 // threads take turns at the matrices when they load and store, and so run along a contiguous batch axis.
 #pragma once
 
-#include <gemm/dot.cuh>
 #include <gemm/group_multiplier.cuh>
 #include <gemm/warp_multiplier.cuh>
 #include <gemm/warp_store.cuh>
@@ -13,9 +12,9 @@
 
 namespace torch_mma {
 
-// Multiplier has kScratchBytes, at the start of shared memory, and multiply(accumulators, stage, A's imaginary sign,
-// meanwhile). That calls `meanwhile` once, when it has work in flight; with kFreesStage, all warps have by then read
-// all of the stage.
+// Multiplier has kScratchBytes, at the start of shared memory, and multiply(accumulators, stage, splitters, A's
+// imaginary sign, meanwhile). That calls `meanwhile` once, when it has work in flight; with kFreesStage, all warps have
+// by then read all of the stage.
 template <class Config, class Multiplier>
 struct WarpGemm {
   using Tiles = typename Multiplier::Tiles;
@@ -63,7 +62,7 @@ struct WarpGemm {
     if constexpr (!Config::kRepairs) {
       return params.order.template tile_in<kMatrices>(params.work, index, matrix);
     } else {
-      const u32 listed = ptx::load_cache_global(params.work.listed + 1 + index / (kListedDown * kListedAcross));
+      const u32 listed = params.work.listed_tile(index / (kListedDown * kListedAcross));
       Tile tile = params.order.tile(params.work, ptx::shuffle(listed, 0));
       tile.row = tile.row * kListedDown + index / kListedAcross % kListedDown;
       tile.column = tile.column * kListedAcross + index % kListedAcross;
@@ -93,13 +92,48 @@ struct WarpGemm {
     const bool is_outside =
         tile.row * Config::kTileM >= params.epilogue.rows || tile.column * Config::kTileN >= params.epilogue.columns;
     if (Config::kRepairs && is_outside) return;
-    accumulate(accumulators, params, tile);
+    Splitters<Tf32Halves<Config::kSplit>> splitters;
+    accumulate(accumulators, params, tile, splitters);
+    if constexpr (kSame<typename Config::Element, float>) {
+      float unscale = splitters.unscale(), total = 0;
+      for_each_sum(accumulators, [&](float x) { total += x; });
+      if (ptx::sync_block_or(!is_finite(total))) unscale = accumulate_carefully(accumulators, params, index);
+      for_each_sum(accumulators, [&](float& x) { x = (Config::kSplit ? nudged(x, params.nudge) : x) * unscale; });
+    } else {
+      ptx::sync_block();
+    }
     // The shuffles tell the compiler that a warp's threads agree, and keep it from working out the output's addresses
     // early and holding them in registers during the main loop.
     write(accumulators, params, ptx::shuffle(index, 0), ptx::shuffle(ptx::thread_index() / kWarpSize, 0));
   }
 
-  static TORCH_MMA_DEVICE void accumulate(Accumulators& accumulators, const Params& params, const Tile& tile) {
+  template <class Body>
+  static TORCH_MMA_DEVICE void for_each_sum(Accumulators& accumulators, Body body) {
+#pragma unroll
+    for (int i = 0; i < sizeof(Accumulators) / sizeof(float); i++) body(reinterpret_cast<float*>(&accumulators)[i]);
+  }
+
+  // Sums the tile again, and returns the factor that undoes its scales. If one operand then turns out to be tiny, it
+  // was the other that overflowed, and a third pass lifts the tiny one alone.
+  static TORCH_MMA_DEVICE float accumulate_carefully(Accumulators& accumulators, const Params& params, int index) {
+    Splitters<CarefulTf32Halves<Config::kSplit>> splitters;
+#pragma unroll 1
+    for (bool is_last = false;; is_last = true) {
+      ptx::obscure(index);  // or the compiler would keep the operands' addresses in registers, from the first pass on
+      for_each_sum(accumulators, [](float& x) { x = 0; });
+      accumulate(accumulators, params, tile_at(params, index, moved_matrix()), splitters);
+      const bool lifts_a = !ptx::sync_block_or(!splitters.a.can_lift);
+      const bool lifts_b = !ptx::sync_block_or(!splitters.b.can_lift);
+      if (is_last || !(lifts_a || lifts_b)) return splitters.unscale();
+      if (lifts_a) splitters.a.scale = kLift;
+      if (lifts_b) splitters.b.scale = kLift;
+    }
+  }
+
+  // Other warps may still be reading the stages when it returns.
+  template <class Halves>
+  static TORCH_MMA_DEVICE void accumulate(Accumulators& accumulators, const Params& params, const Tile& tile,
+                                          Splitters<Halves>& splitters) {
     const int row = tile.row * Config::kTileM, column = tile.column * Config::kTileN;
     const auto [k, end] = span_of(params, tile);
     typename A::Copy a(params.a.from(tile.place.offset + kA, row), params.epilogue.rows - row, k);
@@ -122,12 +156,11 @@ struct WarpGemm {
       for_each_step<Config::kLong>(accumulators, steps, params.work.run_steps, [&] {
         ptx::cp_async_wait<kAhead - 1>();
         ptx::sync_block();  // this stage has landed for all, and all are done with the last
-        Multiplier::multiply(accumulators, stage_of(stage, multiplied_matrix()),
+        Multiplier::multiply(accumulators, stage_of(stage, multiplied_matrix()), splitters,
                              Config::kPlain ? 0 : params.work.imaginary_sign,
                              [&] { copy(Multiplier::kFreesStage ? stage : spent); });
         spent = stage, stage = stage + 1 == Config::kStages ? 0 : stage + 1;
       });
-      ptx::sync_block();
     } else {
       static_assert(Config::kStages == 2, "copies through registers fill one stage while the other is multiplied");
       int step = 0;
@@ -135,7 +168,7 @@ struct WarpGemm {
         typename A::Copy::Registers next_a;
         typename B::Copy::Registers next_b;
         a.fetch(next_a, depth), b.fetch(next_b, depth);
-        if (step > 0) Multiplier::multiply(accumulators, stage_of(~step & 1, 0), 0, [] {});
+        if (step > 0) Multiplier::multiply(accumulators, stage_of(~step & 1, 0), splitters, 0, [] {});
         // A K-major operand goes last: in the other order, ptxas makes a loop that is up to a tenth slower.
         Stage& target = stage_of(step & 1, 0);
         if constexpr (Config::B::kKMajor) {
@@ -156,20 +189,13 @@ struct WarpGemm {
     for (int m = 0; m < Tiles::kRepeatM; m++) {
       const int top = tile.row * Config::kTileM + Tiles::warp_corner(warp).row + m * Macro::kM;
       if (top >= params.epilogue.rows || left >= params.epilogue.columns) break;
-      float sums[2] = {};
 #pragma unroll
       for (int i = 0; i < kStripResults; i += 2) {
         const auto result = [&](int j) {
           const auto accumulator = [&](int which) { return accumulators[which][m][i / Macro::kOutputs][j]; };
-          const auto x = Math::template result<Tiles::kAccumulators>(accumulator);
-          // Between two complex operands, an infinity spoils both parts.
-          sums[j % 2] += Math::kParts == 2 && Math::kTerms == 1 ? x.real + x.imag : x.real;
-          return x;
+          return Math::template result<Tiles::kAccumulators>(accumulator);
         };
         strip_of(warp).put(in_strip(i), result(i % Macro::kOutputs), result(i % Macro::kOutputs + 1));
-      }
-      if constexpr (kSame<typename Config::Element, float>) {
-        if (ptx::ballot(!is_finite(sums[0] + sums[1]))) recompute_non_finite(strip_of(warp), params, index, top, left);
       }
       params.epilogue.template with_run<4>([&](auto run) {
         const Strip& strip = strip_of(kMatrices > 1 ? moved_matrix() : warp);
@@ -183,22 +209,6 @@ struct WarpGemm {
   static TORCH_MMA_DEVICE Position in_strip(int i) {
     const Position pair = Macro::output(i % Macro::kOutputs & ~1);
     return {pair.row, i / Macro::kOutputs * Macro::kN + pair.column + i % 2};
-  }
-
-  // TF32 makes NaNs of infinities, whose low halves are undefined, and infinities of the largest numbers.
-  static TORCH_MMA_DEVICE void recompute_non_finite(Strip& strip, const Params& params, int index, int top, int left) {
-    ptx::obscure(index);  // or the compiler would find the operands' addresses on the common path
-    const Tile tile = tile_at(params, index, multiplied_matrix());
-    const Span span = span_of(params, tile);
-#pragma unroll 1
-    for (int i = 0; i < kStripResults; i++) {
-      const Position at = in_strip(i);
-      float* x = strip.number(at);
-      const bool exists = top + at.row < params.epilogue.rows && left + at.column < params.epilogue.columns;
-      if (!exists || (is_finite(x[0]) && is_finite(x[Math::kParts - 1]))) continue;
-      const auto sum = Dot<Config>(params, tile.place, top + at.row, left + at.column).sum(span.first, span.end);
-      x[Math::kParts - 1] = sum.imag, x[0] = sum.real;
-    }
   }
 };
 

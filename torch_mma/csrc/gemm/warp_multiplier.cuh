@@ -17,9 +17,9 @@ struct WarpMultiplier {
   static constexpr int kScratchBytes = 0;
   static constexpr bool kFreesStage = false;
 
-  template <class Meanwhile>
+  template <class Halves, class Meanwhile>
   static TORCH_MMA_DEVICE void multiply(Accumulators& accumulators, const typename Tiles::Stage& stage,
-                                        u32 imaginary_sign, Meanwhile meanwhile) {
+                                        Splitters<Halves>& splitters, u32 imaginary_sign, Meanwhile meanwhile) {
     auto fragments_a = A::iterator(stage.a, Tiles::warp_corner().row);
     auto fragments_b = B::iterator(stage.b, Tiles::warp_corner().column);
     // Given several groups of K at once, the compiler overlaps so many pieces that large tiles run out of registers.
@@ -31,47 +31,42 @@ struct WarpMultiplier {
       fragments_a.set_k_group(k / Macro::kK), fragments_b.set_k_group(k / Macro::kK);
       B b[kRepeatN];
 #pragma unroll
-      for (int n = 0; n < kRepeatN; n++) b[n].load(fragments_b, n);
+      for (int n = 0; n < kRepeatN; n++) b[n].load(fragments_b, n, splitters.b);
 #pragma unroll
       for (int m = 0; m < kRepeatM; m++) {
         A a;
-        a.load(fragments_a, m, imaginary_sign);
+        a.load(fragments_a, m, splitters.a, imaginary_sign);
         if (!Config::kOneGroupAtOnce && k == 0 && m == 0) meanwhile();
 #pragma unroll
-        for (int sum = 0; sum < Math::kSums; sum++) add_sum(accumulators, sum, m, a, b);
+        for (int i = 0; i < Math::kSums * Math::kTerms; i++)
+          add_term(accumulators, i / Math::kTerms, i % Math::kTerms, m, a, b);
       }
     }
   }
 
  private:
-  static TORCH_MMA_DEVICE void add_sum(Accumulators& accumulators, int sum, int m, const A& a, const B (&b)[kRepeatN]) {
+  static TORCH_MMA_DEVICE void add_term(Accumulators& accumulators, int sum, int term, int m, const A& a,
+                                        const B (&b)[kRepeatN]) {
+    const int plane_a = Math::plane_a(sum, term), plane_b = Math::plane_b(sum, term), sign = Math::sign(sum, term);
     if constexpr (Config::kSplit) {
       float pieces[kRepeatN][Macro::kOutputs] = {};
 #pragma unroll
-      for (int product = 0; product < kSplitProducts; product++) {
-        add_terms(pieces, sum, a, level_a(product), b, level_b(product));
+      for (int i = 0; i < kSplitProducts * kRepeatN; i++) {
+        const int product = i / kRepeatN, n = i % kRepeatN;
+        Macro::multiply(pieces[n], a.word[level_a(product)][plane_a], b[n].word[level_b(product)][plane_b]);
       }
 #pragma unroll
       for (int i = 0; i < kRepeatN * Macro::kOutputs; i++) {
         const int n = i / Macro::kOutputs, j = i % Macro::kOutputs;
-        Math::fold(sum, pieces[n][j], accumulators[0][m][n][j], accumulators[kAccumulators - 1][m][n][j]);
+        const float piece = sign < 0 ? -pieces[n][j] : pieces[n][j];
+        Math::fold(sum, piece, accumulators[0][m][n][j], accumulators[kAccumulators - 1][m][n][j]);
       }
     } else {
-      add_terms(accumulators[sum][m], sum, a, 0, b, 0);
-    }
-  }
-
-  static TORCH_MMA_DEVICE void add_terms(typename Tiles::Real (&d)[kRepeatN][Macro::kOutputs], int sum, const A& a,
-                                         int a_level, const B (&b)[kRepeatN], int b_level) {
-#pragma unroll
-    for (int term = 0; term < Math::kTerms; term++) {
       u32 signed_a[A::kWords];
 #pragma unroll
-      for (int i = 0; i < A::kWords; i++) {
-        signed_a[i] = a.word[a_level][Math::plane_a(sum, term)][i] ^ (Math::sign(sum, term) < 0 ? Macro::kSignBits : 0);
-      }
+      for (int i = 0; i < A::kWords; i++) signed_a[i] = a.word[0][plane_a][i] ^ (sign < 0 ? Macro::kSignBits : 0);
 #pragma unroll
-      for (int n = 0; n < kRepeatN; n++) Macro::multiply(d[n], signed_a, b[n].word[b_level][Math::plane_b(sum, term)]);
+      for (int n = 0; n < kRepeatN; n++) Macro::multiply(accumulators[sum][m][n], signed_a, b[n].word[0][plane_b]);
     }
   }
 };

@@ -17,10 +17,8 @@ class ResultStrip {
   static constexpr int kPitch = kColumns | 8;  // neighbouring rows' fragments then fall on different banks
 
  public:
-  TORCH_MMA_DEVICE Real* number(Position at) { return number_[at.row][at.column]; }
-
   TORCH_MMA_DEVICE void put(Position at, Complex<Real> first, Complex<Real> second) {
-    auto* target = reinterpret_cast<Vector<Real, 2 * kParts>*>(number(at));
+    auto* target = reinterpret_cast<Vector<Real, 2 * kParts>*>(number_[at.row][at.column]);
     if constexpr (kParts == 1) {
       ptx::store(target, {first.real, second.real});
     } else {

@@ -2,17 +2,10 @@
 #pragma once
 
 #include <gemm/algebra.cuh>
+#include <gemm/halves.cuh>
 #include <gemm/macros.cuh>
 
 namespace torch_mma {
-
-// If both name one word, it gets the high part.
-template <int kArch = kTargetArch>
-TORCH_MMA_DEVICE void split_tf32(u32 bits, u32& high, u32& low) {
-  const float x = bit_cast<float>(bits), rounded = ptx::round_to_tf32<kArch>(x);
-  low = bit_cast<u32>(x - rounded);
-  high = bit_cast<u32>(rounded);
-}
 
 // One operand, from global memory to the registers of a macro.
 template <class Config, class Macro, class Source, bool kIsA, int kThreads>
@@ -30,8 +23,9 @@ struct WarpOperand {
     return {{tile, row}, Layout::kElements};
   }
 
-  // 32-bit imaginary parts have `imaginary_sign`, a sign bit or 0, flipped.
-  TORCH_MMA_DEVICE void load(const Iterator& iterator, int row_tile, u32 imaginary_sign = 0) {
+  // 32-bit numbers become `halves`, and their imaginary parts have `imaginary_sign`, a sign bit or 0, flipped.
+  template <class Halves>
+  TORCH_MMA_DEVICE void load(const Iterator& iterator, int row_tile, Halves& halves, u32 imaginary_sign = 0) {
     constexpr bool kDirect = kSame<typename Source::Element, float>;
 #pragma unroll
     for (int level = 0; level < (kDirect ? 1 : kLevels); level++) {
@@ -41,8 +35,8 @@ struct WarpOperand {
       for (int i = 0; i < Source::kPlanes * kWords; i++) {
         const u32 bits = fragment.plane[i / Reader::kRegisters].word[i % Reader::kRegisters];
         if constexpr (kDirect) {
-          split_tf32(i < kWords || Config::B::kPlanes == 1 ? bits : bits ^ imaginary_sign,
-                     word[0][i / kWords][i % kWords], word[kLevels - 1][i / kWords][i % kWords]);
+          const u32 sign = i < kWords || Config::B::kPlanes == 1 ? 0 : imaginary_sign;
+          halves.split(bits, word[0][i / kWords][i % kWords], word[kLevels - 1][i / kWords][i % kWords], sign);
         } else {
           word[level][i / kWords][i % kWords] = bits;
         }

@@ -19,8 +19,10 @@ struct Work {
   // their addresses, while the kernel ahead still runs.
   TORCH_MMA_DEVICE u32 listed_tiles() const {
     ptx::await_previous_kernel();
-    return ptx::load_cache_global(listed);
+    const u32 count = ptx::load_cache_global(listed);
+    return repairs_all && count ? items : count;
   }
+  TORCH_MMA_DEVICE u32 listed_tile(u32 i) const { return repairs_all ? i : ptx::load_cache_global(listed + 1 + i); }
 
   template <class Index>
   TORCH_MMA_DEVICE Offsets<kTracks> locate(u64 index) const {

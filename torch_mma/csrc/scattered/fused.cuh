@@ -4,7 +4,9 @@
 // square of results. Those then take A's place, and leave in the order of the result's memory.
 #pragma once
 
-#include <gemm/warp_tiles.cuh>
+#include <gemm/algebra.cuh>
+#include <gemm/halves.cuh>
+#include <gemm/macros.cuh>
 #include <ptx/warp.cuh>
 #include <scattered/walk.cuh>
 
@@ -121,11 +123,12 @@ struct FusedContraction {
   static TORCH_MMA_DEVICE void multiply_split(Square& sums, const Params& params, int in_a, int in_b) {
     constexpr int kBytes = sizeof(Complex<float>);
     const int g = lane() / 4, t = lane() % 4, a_pitch = params.a.pitch * kBytes, b_pitch = params.b.pitch * kBytes;
-    const float sign = params.relative_sign;
+    const Splitters<Tf32Halves<true>> splitters;
+    const float unscale = splitters.unscale(), signed_unscale = params.relative_sign * unscale;
 #pragma unroll 1
     for (int k = 0; k < int(params.depth); k += 8, in_a += 8 * a_pitch, in_b += 8 * b_pitch) {
       u32 x[2][2][2][4], y[2][2][2][2];  // by mma, high or low, real or imaginary, and register
-      float lows = 0;
+      float squares[2] = {};
       // Two rows, at k = 2t and 2t + 1, which stand for the mma's t and t + 4 and lie on different banks.
       const auto read = [&](int at, int pitch, auto word) {
 #pragma unroll
@@ -133,10 +136,12 @@ struct FusedContraction {
           const auto pair = ptx::load(shared_at<Vector<u32, 4>>(at + (2 * t + half) * pitch));
 #pragma unroll
           for (int row = 0; row < 2; row++) {
-            u32 &real = word(row, half, 1, 0), &imag = word(row, half, 1, 1);
-            split_tf32<kArch>(pair[2 * row], word(row, half, 0, 0), real);
-            split_tf32<kArch>(pair[2 * row + 1], word(row, half, 0, 1), imag);
-            lows = fmaf(bit_cast<float>(real), bit_cast<float>(imag), lows);
+#pragma unroll
+            for (int part = 0; part < 2; part++) {
+              u32& high = word(row, half, 0, part);
+              splitters.a.template split<kArch>(pair[2 * row + part], high, word(row, half, 1, part));
+              squares[part] = fmaf(bit_cast<float>(high), bit_cast<float>(high), squares[part]);
+            }
           }
         }
       };
@@ -147,7 +152,7 @@ struct FusedContraction {
         read(in_a + 16 * m * kBytes, a_pitch,
              [&](int row, int half, int level, int part) -> u32& { return x[m][level][part][row + 2 * half]; });
       }
-      if (ptx::ballot(!is_finite(lows))) {  // the split makes a NaN of an infinity, and of the largest floats
+      if (ptx::ballot(!(squares[0] + squares[1] < 0x1p120f))) {  // CUDA cores take what might overflow once lifted
         Square piece = {};
         multiply(piece, params, in_a, in_b, smaller(8, int(params.depth) - k));
         add(sums, piece, false);
@@ -163,7 +168,7 @@ struct FusedContraction {
 #pragma unroll
         for (int j = 0; j < 4; j++) {
           float& sum = sums[of_a ^ of_b][2 * m + j / 2][n + j % 2 * 2];
-          sum = fmaf(d[j], !of_a ? 1 : of_b ? -sign : sign, sum);
+          sum = fmaf(d[j], !of_a ? unscale : of_b ? -signed_unscale : signed_unscale, sum);
         }
       }
     }
@@ -181,7 +186,8 @@ struct FusedContraction {
       Result result;
 #pragma unroll
       for (int part = 0; part < kParts; part++) {
-        const Real x = sums[part][m][n] * (part ? params.signs.imag : params.signs.real);
+        Real x = sums[part][m][n] * (part ? params.signs.imag : params.signs.real);
+        if constexpr (Config::kOnTensorCores) x = nudged(x, params.nudge);
         if constexpr (kSame<Real, double>) result[part] = x;
         if constexpr (kSame<Real, float>) result[part] = ptx::narrow<typename Config::OutElement>(x);
       }

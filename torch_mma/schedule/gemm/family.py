@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
@@ -15,9 +14,8 @@ from ..options import MmaInputLayout, MmaOptions, k_majors
 from .cost import Traffic, Work
 from .params import Repair
 from .problem import MAX_TILED_SIZE, Matrix, Problem
-from .recipe import HARM_ROUNDINGS, MOST_FOLDS, SPLIT_RUN, Form, Recipe, Route, recipe_for
-
-_MOST_TF32_STEPS = 1024
+from .recipe import SPLIT_RUN, Form, Recipe, Route, recipe_for
+from .rounding import Rounding
 
 
 @dataclass(slots=True, eq=False)
@@ -27,6 +25,7 @@ class Tiling:
     family: Family
     options: MmaOptions  # with the layout and the stages settled
     recipe: Recipe
+    rounding: Rounding
     smallest: tuple[int, ...]  # M, N and K of the problems for which it is worth an estimate
     tiles_per_block: int
     resident: int  # blocks that an SM holds at once
@@ -121,19 +120,3 @@ def with_stages(options: MmaOptions, wanted: int, stage_bytes: int, other_bytes:
             f"and sm_{gpu.arch} has at most {gpu.shared_bytes}"
         )
     return replace(options, stages=stages)
-
-
-def run_steps(recipe: Recipe, k: int, steps: int, folds_per_step: int) -> int:
-    """How often a product must empty its accumulators (algebra.cuh). If never, more than `steps`.
-
-    After one large term, every fold may lose 2^-24 of the sum. An element is allowed 64 + 2 sqrt(k) such losses, of
-    which the halves and the tensor cores take 40, and the judge the rest of the 64. A complex sum in TF32 is cut
-    off twice for each 8 of K, which in a very long one could outgrow even its allowance.
-    """
-    if recipe.has_runs and not recipe.split:
-        return _MOST_TF32_STEPS
-    folds, root = steps * folds_per_step, math.sqrt(k)
-    if not recipe.split or folds <= min(MOST_FOLDS, 2 * root + HARM_ROUNDINGS * (not recipe.scaled)):
-        return steps + 1
-    run = max(min(MOST_FOLDS / 2, 1.5 * root), math.sqrt(folds))  # adding up the runs rounds as well
-    return max(int(run) // folds_per_step, 1)

@@ -6,16 +6,30 @@ from typing import Annotated, NamedTuple
 import torch
 
 from ..gpu import Gpu
-from ..launch import Config, Kernel, Launch, Pointer, ceil_div, declared, float_pair
+from ..launch import Address, Config, Kernel, Launch, Pointer, ceil_div, declared, float_pair
 from . import params
 from .packing import Packing
 from .params import JUDGED_SIDE, Repair
-from .problem import Problem
-from .recipe import Recipe
+from .problem import Matrix, Problem
+from .rounding import UNIT, Rounding
 
 _THREADS = 2 * JUDGED_SIDE
 _WARPS, _RESIDENT_BLOCKS = _THREADS // 32, 4
-_SHARED_BYTES = 32 * _THREADS + 4 * _WARPS * (JUDGED_SIDE + 1) + 8
+_MOST_SUSPECTS = 1024  # in a tile
+_MOST_MEASURED_SLICES = 8  # one block reads them all
+_SHARED_BYTES = 28 * _THREADS + 8 * _WARPS * JUDGED_SIDE + 2 * _MOST_SUSPECTS + 4 * _WARPS + 8
+_MARGIN = 0.98  # for the rounding of the records, and of the lower bounds
+# A tile's budget counts rounds of suspect.cuh, each of which reads 4 KiB of high halves. The operands themselves may
+# lie across memory, so that a round of a dot product costs more.
+_ROUND_NUMBERS, _DOT_COST = 1024, 2
+
+
+@declared
+class PackedRows(NamedTuple):
+    data: Annotated[Address, "const Half*"] = 0  # none, if they do not lie along memory
+    pitch: int = 0
+    plane_stride: int = 0
+    is_split: int = 0
 
 
 @declared
@@ -24,10 +38,18 @@ class JudgeParams(NamedTuple):
     b_records: Annotated[Pointer, "const RowRecord*"]
     a_scales: Annotated[Pointer, "const u32*"]  # the bits of powers of two
     b_scales: Annotated[Pointer, "const u32*"]
+    packed_a: Annotated[PackedRows, "PackedRows"]
+    packed_b: Annotated[PackedRows, "PackedRows"]
     k: int
+    has_results: int  # or else it runs ahead of the product, and only counts the tiles that the records leave in doubt
+    slices: int
+    measured_slices: int
+    slice_stride: int
     share: Annotated[int, "alignas(8) float"]  # of (|A||B|)_ij, that an element's harm may be
     line_share: Annotated[int, "alignas(8) float"]
     rounding: Annotated[int, "alignas(8) float"]  # float32's relative error, over `share`
+    budget: int
+    most_suspects: int
     order: Annotated[params.TileOrder, "TileOrder"]
     epilogue: Annotated[params.Epilogue, "Epilogue<typename Config::Out>"]
     a: Annotated[params.Strided, "Strided<typename Config::A>"]
@@ -35,37 +57,63 @@ class JudgeParams(NamedTuple):
     work: Annotated[params.Work, "TileWork<Config>"]
 
 
-def launch(problem: Problem, packed: Problem, packing: Packing, recipe: Recipe, repair: Repair, gpu: Gpu) -> Launch:
-    """`problem` has the operands as the caller gave them, and `packed` is the same after packing."""
-    a, b, k = problem.a, problem.b, problem.a.columns
+def launch(problem: Problem, packed: Problem, packing: Packing, rounding: Rounding, repair: Repair, gpu: Gpu) -> Launch:
+    """`problem` has the operands as the caller gave them, and `packed` is the same after packing. A block judges all
+    the slices of a tile together."""
+    a, b, k, slices = problem.a, problem.b, problem.a.columns, problem.slices
     assert packed.a.scales and packed.b.scales
-    share, line_share = recipe.range_share(k), 2e-7 if recipe.split else 5e-5
+    is_split = rounding.recipe.split
+    share = _MARGIN * rounding.range_share(k, slices)
     axes = params.batch_axes(problem, params.TILE_TRACKS, packed)
-    (tiles, order), rank = params.judged_tiles(problem), params.capacity(axes, 1)
+    rank = params.capacity(axes, 1)
+    items, order = params.judged_tiles(problem)
+    tiles = items // slices
+    budget = _budget(k * max(a.parts, b.parts) / slices, items, gpu)
+    is_along_k = packed.a.planes[0].column_stride == packed.b.planes[0].column_stride == 1
     arguments = JudgeParams(
         a_records=packing.records[0],
         b_records=packing.records[-1],
         a_scales=packed.a.scales.pointer,
         b_scales=packed.b.scales.pointer,
+        packed_a=_rows(packed.a, is_split) if is_along_k else PackedRows(),
+        packed_b=_rows(packed.b, is_split) if is_along_k else PackedRows(),
         k=k,
+        has_results=not repair.is_whole,
+        slices=slices,
+        measured_slices=min(slices, _MOST_MEASURED_SLICES),
+        slice_stride=problem.out.planes[0].batch_strides[-1] if slices > 1 else 0,
         share=float_pair(share, 0),
-        line_share=float_pair(line_share, 0),
-        rounding=float_pair(2**-24 / share, 0),
+        line_share=float_pair(2e-7 if is_split else 5e-5, 0),
+        rounding=float_pair(UNIT / share, 0),
+        budget=budget,
+        most_suspects=min(budget // 2, _MOST_SUSPECTS),
         order=order,
         epilogue=params.Epilogue.of(problem),
         a=params.Strided.of(a, False),
         b=params.Strided.of(b, False),
-        work=params.work_of(problem, tiles, ceil_div(k, repair.step_length), 0, axes, rank, params.TILE_TRACKS, repair),
+        work=params.work_of(problem, tiles, 0, 0, axes, rank, params.TILE_TRACKS, repair),
     )
     kernel = _kernel((a.parts, a.width), (b.parts, b.width), params.epilogue_config(problem), rank)
     blocks = max(min(tiles, gpu.sms * _RESIDENT_BLOCKS), ceil_div(tiles, _WARPS))
     return Launch(kernel, blocks, arguments, _SHARED_BYTES)
 
 
+def _budget(numbers: float, items: int, gpu: Gpu) -> int:
+    """A small part of the time that a repair takes, whose items each sum so many numbers of a line. While a few tiles
+    are judged the GPU is nearly idle, so they get less than tiles that share an SM."""
+    sharing = min(items / gpu.sms, _RESIDENT_BLOCKS)
+    return int(_WARPS * (4 + 2 * numbers / _ROUND_NUMBERS * (1 + sharing)))
+
+
+def _rows(packed: Matrix, is_split: bool) -> PackedRows:
+    first = packed.planes[0]
+    plane_stride = params.plane_stride(packed._replace(planes=packed.planes[:2]))
+    return PackedRows(first.pointer, first.row_stride, plane_stride, is_split)
+
+
 @functools.cache
 def _kernel(a: tuple[int, int], b: tuple[int, int], out: Config, rank: int) -> Kernel:
     sources = [params.source_config(torch.float32, *x, (1, 1)) for x in (a, b)]
-    config = Config.of(
-        A=sources[0], B=sources[1], Out=out, kRank=rank, kJudgedSide=JUDGED_SIDE, kSharedBytes=_SHARED_BYTES
-    )
+    limits = dict(kJudgedSide=JUDGED_SIDE, kMostSuspects=_MOST_SUSPECTS, kDotCost=_DOT_COST, kSharedBytes=_SHARED_BYTES)
+    config = Config.of(A=sources[0], B=sources[1], Out=out, kRank=rank, **limits)
     return Kernel("gemm/judge.cuh", "Judge", config, _THREADS, _RESIDENT_BLOCKS)

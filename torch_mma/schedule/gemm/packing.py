@@ -21,6 +21,7 @@ from ..launch import (
     axes_words,
     ceil_div,
     declared,
+    float_pair,
     merge_axes,
     round_up,
 )
@@ -37,7 +38,7 @@ _HELD_FLOATS = 32  # that a thread keeps from finding its rows' peaks to packing
 _STRIP_ROWS = 8
 _LONG_STRIP_BYTES, _LONG_STRIP_DEPTH = 32, 2048
 _GROUP = 8  # of K, that a thread packs at once
-_RECORD_BYTES = 16
+_RECORD_BYTES = 32
 _PRICES = PRICES["packing"]
 
 
@@ -67,6 +68,7 @@ class PackJob(NamedTuple):
     strip_bits: int
     overhang: int  # the rows by which the last strip would cross the edge
     signs: Annotated[int, "Complex<float>"]
+    nudges: Annotated[tuple, "alignas(8) Array<float, kGroup>"]  # for each place in a group
     rank: int
     axes: Annotated[tuple, "Axes<Job::kRank, kFirstGroup + 1>"]
 
@@ -162,7 +164,7 @@ def pack(problem: Problem, tiling: Tiling, listed: Address, workspace: Workspace
             continue
         is_turned = not k_major and not recipe.scaled  # without scales, rows and K can trade places
         move = (matrix.transposed(), True, planes) if is_turned else (matrix, k_major, planes)
-        packed, job = _job(move, problem.batch, recipe, workspace, thread_bits)
+        packed, job = _job(move, problem.batch, tiling, workspace, thread_bits)
         packed = packed.transposed() if is_turned else packed
         operands[i] = packed._replace(planes=matrix.planes + packed.planes) if planes < matrix.parts else packed
         jobs.append(job)
@@ -205,9 +207,10 @@ class _Job(NamedTuple):
 
 
 def _job(
-    move: Move, batch: tuple[int, ...], recipe: Recipe, workspace: Workspace, thread_bits: int
+    move: Move, batch: tuple[int, ...], tiling: Tiling, workspace: Workspace, thread_bits: int
 ) -> tuple[Matrix, _Job]:
     matrix, k_major, planes = move
+    recipe = tiling.recipe
     rows, batches, parts, scaled = matrix.rows, matrix.batches(batch), matrix.parts, recipe.scaled
     groups = ceil_div(recipe.depth(matrix.columns) // recipe.depth_factor, _GROUP)
     depth = groups * _GROUP * recipe.depth_factor
@@ -248,6 +251,7 @@ def _job(
         axes.insert(strip_rows > 1, Axis(ceil_div(groups, groups_per_strip), (0, 0, 0, 0, groups_per_strip)))
     strips, rank = math.prod([axis.size for axis in axes]), params.capacity(axes, 2)
 
+    nudges = tiling.rounding.input_nudges(matrix.columns)
     words = PackJob(
         source=params.Strided.of(source, is_aligned),
         target=target,
@@ -265,6 +269,7 @@ def _job(
         strip_bits=thread_bits - lane_bits,
         overhang=-count % strip_rows,
         signs=params.sign_word(matrix.signs),
+        nudges=tuple(map(float_pair, nudges[::2], nudges[1::2])),
         rank=len(axes),
         axes=axes_words(axes, PackTrack.FIRST_GROUP + 1, rank),
     )
@@ -276,7 +281,8 @@ def _job(
     ]
     factors = scales and Plane(scales, 0, 1, 0, tuple([rows * step for step in steps]))
     packed = Matrix(recipe.element, 1, tuple(written), rows, recipe.depth(matrix.columns), scales=factors)
-    return packed, _Job(config, words, ceil_div(strips, block_strips), scaled * _strip_bytes(strip_rows) * block_strips)
+    shared_bytes = scaled * _strip_bytes(strip_rows, parts) * block_strips
+    return packed, _Job(config, words, ceil_div(strips, block_strips), shared_bytes)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -302,14 +308,14 @@ def _job_config(
         kSplit=recipe.split,
         kKMajor=k_major,
         kHeld=held,
-        kStripBytes=_strip_bytes(strip_rows),
+        kStripBytes=_strip_bytes(strip_rows, parts),
         kRank=rank,
     )
 
 
-def _strip_bytes(rows: int) -> int:
+def _strip_bytes(rows: int, parts: int) -> int:
     """Of shared memory, for the totals of a scaled strip."""
-    return 4 * (3 * rows + 2)
+    return 4 * (rows + 2 + 2 * parts * rows + 1)
 
 
 def _pitch(length: int) -> int:

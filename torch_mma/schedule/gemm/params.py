@@ -53,6 +53,7 @@ class Repair(NamedTuple):
 
     listed: Address = 0  # a count, then so many indices in the order of `judged_tiles`
     step_length: int = 0  # slices of K are counted in steps of this, as they were by the kernel whose work is redone
+    is_whole: bool = False  # there is no list, and any count above 0 stands for all the tiles
 
 
 @declared
@@ -64,6 +65,7 @@ class Work(NamedTuple):
     imaginary_sign: int  # a float's sign bit, if just one operand is conjugated
     listed: Annotated[Address, "u32*"]  # see Repair
     step_length: int
+    repairs_all: int
     gate: Annotated[Gate, "Gate"]
     rank: int
     axes: Annotated[tuple, "Axes<Config::kRank, kTracks>"]

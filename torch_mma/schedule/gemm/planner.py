@@ -17,7 +17,7 @@ from .cost import Traffic
 from .family import Tiling
 from .kernels import family_of
 from .params import Repair, judged_tiles
-from .problem import Problem, ProductCall, output_of, problem_of
+from .problem import Gate, Problem, ProductCall, output_of, problem_of
 from .recipe import Form, Recipe
 from .residues import pipeline
 from .residues.pipeline import Residues
@@ -61,8 +61,7 @@ def plan_product(call: ProductCall, gpu: Gpu) -> Plan:
         if call.options.macro._is_int8:
             return by_residues("the caller's options", pipeline.forced(call.options, problem, gpu))
         tiling = fitted(call.options, form, gpu)
-        if (fewest := tiling.recipe.fewest_slices(problem.a.columns)) > 1:  # several matrices in a block take no slices
-            tiling = fitted(replace(call.options, matrices=1), form, gpu)
+        fewest = tiling.rounding.fewest_slices(problem.a.columns)
         steps = ceil_div(tiling.recipe.depth(problem.a.columns), tiling.options.tiles.cta_tile.k)
         count = min(max(call.options.split_k, fewest), steps)  # no slice may be empty
         options = replace(tiling.options, split_k=count)
@@ -135,19 +134,27 @@ def launches_of(
     recipe, repair = tiling.recipe, Repair()
     if problem.symmetry and recipe.commutes:  # no mirror follows
         problem = problem._replace(symmetry=0)
-    # A repair reads the addend again, so the result may not take its place before the end.
-    buffer = slices.buffer_for(problem, count, workspace) if count > 1 or (in_place and recipe.scaled) else None
+    # A repair reads the addend again, so a result that takes its place must wait in a buffer. One that is large beside
+    # the operands is not worth that: there the records alone choose the route, before anything is written.
+    overwrites = in_place and recipe.scaled
+    has_buffer = count > 1 or (overwrites and 2 * problem.out.bytes(problem.batch) < problem.input_bytes)
+    buffer = slices.buffer_for(problem, count, workspace) if has_buffer else None
     if recipe.scaled:
         listed = workspace.take(4 * (1 + count * judged_tiles(problem)[0]))
-        repair = Repair(listed, tiling.options.tiles.cta_tile.k // recipe.depth_factor)
+        repair = Repair(listed, tiling.rounding.step, is_whole=overwrites and not has_buffer)
+
     packed = packing.pack(problem, tiling, repair.listed, workspace)
-    main = slices.sliced(packed.problem, count, buffer) if buffer else packed.problem
-    launches = [*packed.launches, tiling.family.launch(tiling, main, cluster, Repair(), gpu)]
+    main, unpacked = (slices.sliced(x, count, buffer) if buffer else x for x in (packed.problem, problem))
+    gate = Gate(repair.listed, 0, 1) if repair.is_whole else main.gate
+    launches = [tiling.family.launch(tiling, main._replace(gate=gate), cluster, Repair(), gpu)]
     if recipe.scaled:
-        unpacked, spare = slices.sliced(problem, count, buffer) if buffer else problem, _for_repairs(form, gpu)
-        launches.append(judge.launch(unpacked, main, packed, recipe, repair, gpu))
+        spare = _for_repairs(form, gpu)
+        judging = judge.launch(unpacked, main, packed, tiling.rounding, repair, gpu)
+        launches = [judging, *launches] if repair.is_whole else [*launches, judging]
         launches.append(spare.family.launch(spare, unpacked, (1, 1), repair, gpu))
-    return [*launches, slices.join(problem, count, buffer)] if buffer else launches
+    if buffer:
+        launches.append(slices.join(problem, count, buffer))
+    return packed.launches + launches
 
 
 @functools.lru_cache(maxsize=256)

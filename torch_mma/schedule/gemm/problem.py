@@ -138,6 +138,10 @@ class Problem(NamedTuple):
         """(batches, M, N, K)."""
         return math.prod(self.batch), self.out.rows, self.out.columns, self.a.columns
 
+    @property
+    def input_bytes(self) -> int:
+        return self.a.bytes(self.batch) + self.b.bytes(self.batch)
+
     def transposed(self) -> Problem:
         addend = self.addend and self.addend.transposed()
         return self._replace(a=self.b, b=self.a, out=self.out.transposed(), addend=addend)

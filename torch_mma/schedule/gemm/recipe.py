@@ -11,11 +11,6 @@ from ..launch import round_up
 from ..options import MacroType, MmaInputLayout, MmaOptions
 
 SPLIT_RUN = 16  # split float16 planes alternate along K: so many high halves, then their low halves
-MOST_FOLDS = 384  # into one float32 accumulator, before their rounding errors near 4e-7
-HARM_ROUNDINGS = 24  # of the 64 + 2 sqrt(K) that docs/accuracy.md allows an element, those for float16's range
-PIECE_ROUNDINGS = 64  # in a piece of a sum on CUDA cores: docs/accuracy.md allows an element so many, whatever its K
-MOST_PLAIN_PIECES = 128  # that one float32 total takes without compensation, and stays well within 4e-7
-_LEAST_RANGE_SHARE = 2**-14  # at "high"
 
 
 class Form(NamedTuple):
@@ -50,34 +45,13 @@ class Recipe:
         self.scaled = route is Route.PACKED and element is torch.float16
         self.products = (3 if self.gauss else planes[0] * planes[1]) * (3 if split else 1)  # real ones, of planes
         self.accumulators = min(max(planes), 2 if split else 3)
-        self.has_runs = split or (route is Route.DIRECT and planes == (2, 2))  # see family.run_steps
+        self.has_runs = split or route is Route.DIRECT  # see Rounding.run_steps
         self.commutes = route is Route.CORES and planes == (1, 1)  # so x @ x.T is symmetric without a mirror
         self.depth_factor = 2 if split and route is Route.PACKED else 1  # elements of a plane for each k
 
     def depth(self, k: int) -> int:
         """K as the kernel sees it."""
         return k if self.depth_factor == 1 else 2 * round_up(k, SPLIT_RUN)
-
-    def fewest_slices(self, k: int) -> int:
-        """A sum of 32-bit inputs that stays in the tensor cores may lose 2^-25 of its first term with each later one.
-
-        Slices keep that within what docs/accuracy.md allows beside the rounding of the inputs.
-        """
-        if self.route in (Route.PLANES, Route.CORES) or self.has_runs:
-            return 1
-        return 1 + int(self._truncation(k) / (self._beside_rounding(k) - self.scaled * _LEAST_RANGE_SHARE))
-
-    def range_share(self, k: int) -> float:
-        """Of |A| |B|, what float16's range may cost an element. Truncation leaves it less of a long sum."""
-        if self.split:
-            return HARM_ROUNDINGS * 2**-24
-        return min(self._beside_rounding(k) - self._truncation(k) / self.fewest_slices(k), 2**-11)
-
-    def _truncation(self, k: int) -> float:
-        return 2**-25 * k * min(*self.planes, 2)
-
-    def _beside_rounding(self, k: int) -> float:
-        return 2e-8 * k + (2**-7 if self.element is torch.bfloat16 else 2**-10)
 
     def __str__(self) -> str:
         products = f"; {self.products} real product{'s' * (self.products > 1)}" * (self.route is not Route.CORES)

@@ -141,7 +141,7 @@ def _guesses(problem: Problem, form: Form, gpu: Gpu, error: float) -> list[tuple
             continue
         most_slices = min((room - traffic.packed_bytes) // slice_bytes, _MOST_SLICES)
         least_if_cut, cycle = max(least, start + memory) + joining, family.least_overrun / gpu.clock_hz
-        memory_cycles, fewest = _MEMORY_SHARE * memory / cycle, tilings[0].recipe.fewest_slices(k)
+        memory_cycles, fewest = _MEMORY_SHARE * memory / cycle, tilings[0].rounding.fewest_slices(k)
         for tiling in tilings:
             tile_m, tile_n, tile_k = tiling.tile
             tiles = triangle.tiles(m, tile_m, tile_n) if is_triangle else (m // -tile_m) * (n // -tile_n)

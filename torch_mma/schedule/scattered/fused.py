@@ -10,7 +10,8 @@ import torch
 from ..gemm import params, slices
 from ..gemm.cost import blend
 from ..gemm.problem import Matrix, Plane, Problem
-from ..gemm.recipe import MOST_FOLDS, MOST_PLAIN_PIECES, PIECE_ROUNDINGS
+from ..gemm.recipe import Recipe, Route
+from ..gemm.rounding import MOST_FOLDS, MOST_PLAIN_PIECES, PIECE_ROUNDINGS, Rounding
 from ..gpu import REGISTERS_PER_SM, Gpu
 from ..launch import (
     CUDA_TYPES,
@@ -26,6 +27,7 @@ from ..launch import (
     ceil_div,
     declared,
     divisor,
+    float_pair,
     round_up,
 )
 from .walks import (
@@ -53,6 +55,7 @@ _THREADS, _RESIDENT_BLOCKS, _SIDE = 256, 2, 4  # a thread sums a square of resul
 _REGISTERS = REGISTERS_PER_SM // (_THREADS * _RESIDENT_BLOCKS)
 _STAGE_BYTES = 52 * 1024  # two blocks of two stages fill an SM
 _WARP_TILE = 32, 16, 8  # on tensor cores
+_SPLIT = Recipe(Route.DIRECT, torch.float32, (2, 2), split=True)  # their arithmetic
 _LEAST_SPLIT_TERMS = 256  # in N x K. Below that, memory hides the time of CUDA cores
 # A tile first covers a sector of each tensor. It then grows within each of these rows, columns and batches in turn.
 _PHASES = (16, 16, 1), (32, 32, 1), (64, 64, 1), (math.inf, math.inf, math.inf)
@@ -82,6 +85,7 @@ class FusedParams(NamedTuple):
     depth: int
     relative_sign: int
     signs: Annotated[int, "Complex<float>"]
+    nudge: Annotated[int, "alignas(8) float"]  # of results from the tensor cores
     is_compensated: int
     moves_b: int  # or one tile of it serves all steps
     threads: int
@@ -233,6 +237,7 @@ class Fused:
             spacings = down * in_a.vector, across * in_b.vector
         axes = [Axis(count, (rows, columns, rows + m * columns)) for count, rows, columns in order]
         first, sign, last = self.first_stage, -1 if a.neg != b.neg else 1, b if b.dtype.is_complex else a
+        rounding = Rounding(_SPLIT, self.gpu.chip.truncation, step=self.shape.k, piece=_WARP_TILE[2])
         arguments = FusedParams(
             a=FusedOperand(Pointer(a.slot), first, a_bytes, in_a.pitch, spacings[0], walk_a),
             b=FusedOperand(Pointer(b.slot), first + 2 * a_bytes, b_bytes, in_b.pitch, spacings[1], walk_b),
@@ -242,6 +247,7 @@ class Fused:
             depth=self.sides[SUMS],
             relative_sign=-1 if a.conj != b.conj else 1,
             signs=params.sign_word((sign, -sign if last.conj else sign)),
+            nudge=float_pair(rounding.result_nudge(self.depth), 0),
             is_compensated=self.length > min(MOST_PLAIN_PIECES, math.sqrt(self.depth)),
             moves_b=self.moves_b,
             threads=threads,

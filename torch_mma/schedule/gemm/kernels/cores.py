@@ -16,7 +16,8 @@ from ..cost import COMMON, PRICES, Access, Traffic, Work, blend
 from ..family import Family, Menu, Tiling, settle
 from ..params import Repair, Track
 from ..problem import Problem
-from ..recipe import MOST_PLAIN_PIECES, PIECE_ROUNDINGS, Form, Recipe
+from ..recipe import Form, Recipe
+from ..rounding import MOST_PLAIN_PIECES, PIECE_ROUNDINGS, Rounding
 
 _THREADS, _WARPS = 128, 4
 _LOADED_REGISTERS = 48  # a thread's operands in flight
@@ -74,6 +75,7 @@ class Cores(Family):
             self,
             options,
             recipe,
+            Rounding(recipe, gpu.chip.truncation, 1, 1),
             smallest=(m, n, 2 * lanes * (lanes > 1)),
             tiles_per_block=_THREADS // lanes,
             resident=gpu.resident_blocks(_THREADS, _registers(recipe, m, n, held, lanes > 1), 0),

@@ -22,12 +22,14 @@ from ...launch import (
 from ...options import MacroType, MmaOptions, k_majors, tiles_of
 from .. import params, triangle
 from ..cost import COMMON, PRICES, Traffic, Work, blend
-from ..family import Family, Menu, Tiling, check_registers, run_steps, settle, with_stages
+from ..family import Family, Menu, Tiling, check_registers, settle, with_stages
 from ..params import Repair, Track
 from ..problem import Matrix, Plane, Problem
 from ..recipe import Form
+from ..rounding import Rounding
 
 SWIZZLE_SPAN = 64  # 16-bit elements in a line of TMA's 128-byte swizzle
+_PIECE = 32  # of K: two instructions of high * high
 _STORE_BUFFERS = 2  # of 16 such lines, for each consumer warp
 _FREE_REGISTERS = 208  # for accumulators, since the consumers take the producer's
 _BAND_ROWS = 2048  # of the result, in one band of the tile order
@@ -109,7 +111,7 @@ class Hopper(Family):
         tensor = instructions * math.prod(macro) / gpu.chip.wgmma_rate * prices.tensor_weight
         shared = (instructions * (macro.m + macro.n) * macro.k * 2 + loaded) / prices.shared_bytes_per_cycle
         both = blend(tensor, shared, prices.unit_overlap)
-        folds = recipe.split * max(recipe.planes) * (warp.m // macro.m) * (warp.n // macro.n)
+        folds = recipe.split * recipe.products // 3 * cta.k // (2 * _PIECE) * (warp.m // macro.m) * (warp.n // macro.n)
         alone = both / consumers + folds * (prices.fold_cycles + prices.fold_cycles_per_column * macro.n)
         passes = 3 if recipe.gauss else 1
         step = blend(
@@ -123,6 +125,7 @@ class Hopper(Family):
             self,
             options,
             recipe,
+            Rounding(recipe, gpu.chip.truncation, cta.k // recipe.depth_factor, _PIECE),
             smallest=(1 + (cta.m > 64) * cta.m // 2, 1 + (cta.n > 16) * cta.n // 2, 1 + cta.k - SWIZZLE_SPAN),
             tiles_per_block=1,
             resident=1,
@@ -223,7 +226,7 @@ class Hopper(Family):
         height, pair = cta.m * along_m, along_m * along_n
         order = params.TileOrder.of(problem, height, cta.n * along_n, _BAND_ROWS // height)
         tiles, steps, rank = batches * order.size, ceil_div(k, cta.k), params.capacity(axes, 1)
-        run = run_steps(recipe, k // recipe.depth_factor, ceil_div(steps, problem.slices), 1)
+        run = tiling.rounding.run_steps(k // recipe.depth_factor, problem.slices)
         is_long = recipe.split and (problem.closed or run * problem.slices < steps)
         arguments = HopperParams(
             a=maps[0],
@@ -253,6 +256,7 @@ def _kernel(tiling: Tiling, out: Config, sign: int, rank: int, is_long: bool) ->
         A=a,
         B=b,
         Out=out,
+        kPiece=_PIECE,
         kWarpM=warp.m,
         kStoreBuffers=_STORE_BUFFERS,
         kSharedBytes=tiling.shared_bytes,

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 import torch
 
 from ...gpu import Gpu
-from ...launch import round_up
+from ...launch import ceil_div, round_up
 from ...options import MacroType, MmaOptions, tiles_of
 from ..cost import PRICES
 from ..family import Menu, Tiling
 from ..recipe import Form, Recipe
 from .warp_loop import Step, WarpLoop, accumulator_registers
 
-_MOST_DEPTH = 32  # of a stage: deeper ones outgrow the registers, and the tensor cores' accuracy
+_MOST_DEPTH = 32  # of a stage: deeper ones outgrow the registers
 # The cta tile's M, N and K, for real and for complex products, whose sums take twice the registers.
 _MENUS = {
     1: Menu(((64, 64, 32), (128, 128, 32), (64, 32, 32), (64, 64, 16)), ((128, 64, 32),)),
@@ -57,5 +57,6 @@ class HopperDirect(WarpLoop):
         numbers = k * (m * planes_a + n * planes_b)
         rewritten_and_read = n * k * (planes_b * (1 + recipe.split) + m // 64 * recipe.products)
         shared = 4 * (2 * numbers + rewritten_and_read) / prices.shared_bytes_per_cycle
-        issue = (numbers * prices.split_cycles + recipe.split * m * n * recipe.accumulators * prices.fold_cycles) / 32
+        folds = recipe.split * m * n * planes_a * planes_b * ceil_div(k, 16)
+        issue = (numbers * prices.split_cycles + folds * prices.fold_cycles) / 32
         return Step(tensor, shared, issue, prices.step_latency_cycles + prices.lone_tensor_weight * tensor)

@@ -6,14 +6,15 @@ from dataclasses import replace
 from typing import Annotated, NamedTuple
 
 from ...gpu import REGISTERS_PER_SM, Gpu
-from ...launch import VECTOR_BYTES, Config, Kernel, Launch, ceil_div, declared, round_up
+from ...launch import VECTOR_BYTES, Config, Kernel, Launch, ceil_div, declared, float_pair, round_up
 from ...options import LoadStoreOpType, MmaOptions, Operand, default_tiles, k_majors, ld_matrix
 from .. import params, triangle
 from ..cost import COMMON, Traffic, Work, blend
-from ..family import Family, Tiling, check_registers, run_steps, settle, with_stages
+from ..family import Family, Tiling, check_registers, settle, with_stages
 from ..params import Repair
 from ..problem import Problem
 from ..recipe import Form, Recipe, Route
+from ..rounding import Rounding
 
 _BAND_ROWS = 1024  # of the result, in one band of the tile order
 _MANY_TILES = 16  # for each SM
@@ -27,6 +28,7 @@ class WarpParams(NamedTuple):
     a: Annotated[params.Strided, "Strided<typename Config::A>"]
     b: Annotated[params.Strided, "Strided<typename Config::B>"]
     k: int
+    nudge: Annotated[int, "alignas(8) float"]  # of a split product's results, on the direct route
     order: Annotated[params.TileOrder, "TileOrder"]
     epilogue: Annotated[params.Epilogue, "Epilogue<typename Config::Out>"]
     work: Annotated[params.Work, "TileWork<Config>"]
@@ -82,10 +84,12 @@ class WarpLoop(Family):
         waits = prices.load_weight / (options.stages - (not options.direct))  # of a load's latency, in each step
         alone = step.latency + prices.lone_warp_weight * step.issue / warps
         results = options.matrices * cta.m * cta.n / 32
+        piece = min(cta.k, 16) if options.direct else instruction.k  # of K: wgmma takes two instructions at once
         return Tiling(
             self,
             options,
             recipe,
+            Rounding(recipe, gpu.chip.truncation, cta.k // recipe.depth_factor, piece),
             smallest=tuple(1 + (size > least) * size // 2 for size, least in zip(cta, (instruction.m, 16, 32))),
             tiles_per_block=options.matrices,
             resident=max(1, gpu.resident_blocks(threads, self.registers(options, recipe), shared)),
@@ -157,11 +161,10 @@ class WarpLoop(Family):
 
     def launch(self, tiling: Tiling, problem: Problem, cluster: tuple[int, int], repair: Repair, gpu: Gpu) -> Launch:
         options, recipe, (batches, _, _, k) = tiling.options, tiling.recipe, problem.shape
-        (cta, _, instruction), axes = options.tiles, params.batch_axes(problem, params.TILE_TRACKS)
+        cta, axes = options.tiles.cta_tile, params.batch_axes(problem, params.TILE_TRACKS)
         order, steps = params.TileOrder.of(problem, cta.m, cta.n, max(_BAND_ROWS // cta.m, 1)), ceil_div(k, cta.k)
         tiles, slice_steps = batches * order.size, ceil_div(steps, problem.slices)
-        folds_per_step = 1 if options.direct else cta.k // (instruction.k * recipe.depth_factor)
-        run = run_steps(recipe, k // recipe.depth_factor, slice_steps, folds_per_step)
+        run = tiling.rounding.run_steps(k // recipe.depth_factor, problem.slices)
 
         aligned = [x.vector(along) * x.number_bytes == VECTOR_BYTES for x, along in zip(problem[1:3], tiling.k_majors)]
         sign = params.relative_sign(problem)
@@ -172,19 +175,22 @@ class WarpLoop(Family):
         # And a small operand that they all read would queue them at a few lines of L2.
         sources = tuple([(x.width, is_plain and x.bytes(problem.batch) <= _HOT_BYTES) for x in problem[1:3]])
         if repair.listed:
-            order, steps = params.judged_tiles(problem)[1], ceil_div(k, repair.step_length)
+            (items, order), steps = params.judged_tiles(problem), ceil_div(k, repair.step_length)
+        else:
+            items = tiles
         arguments = WarpParams(
             a=params.Strided.of(problem.a, aligned[0]),
             b=params.Strided.of(problem.b, aligned[1]),
             k=k,
+            nudge=float_pair(tiling.rounding.result_nudge(k), 0),
             order=order,
             epilogue=params.Epilogue.of(problem),
-            work=params.work_of(problem, tiles, steps, run, axes, rank, params.TILE_TRACKS, repair),
+            work=params.work_of(problem, items, steps, run, axes, rank, params.TILE_TRACKS, repair),
         )
         sign = 1 if recipe.route is Route.DIRECT else sign
         # Small tiles have registers to spare for a long sum, so one kernel serves every K.
         is_small = not (options.direct or is_plain) and options.matrices == 1 and cta.m * cta.n <= _SMALL_TILE_RESULTS
-        is_long = recipe.has_runs and (problem.closed or is_small or run < slice_steps)
+        is_long = recipe.has_runs and (problem.closed or (is_small and recipe.split) or run < slice_steps)
         kernel = _kernel(
             tiling, sources, is_plain, params.epilogue_config(problem), sign, rank, bool(repair.listed), is_long
         )
@@ -228,6 +234,7 @@ def _kernel(
         B=source(1, Operand.B),
         Out=out,
         kWarpM=options.tiles.warp_tile.m * 32 // macro._threads,
+        kPiece=tiling.rounding.piece,
         kPlain=is_plain,
         kAsync=has_cp_async(options),
         kOneGroupAtOnce=is_rolled(options, recipe),

@@ -79,7 +79,7 @@ class WarpMma(WarpLoop):
         copied = options.matrices * cta.k * (cta.m * planes_a + cta.n * planes_b)
         issue = terms * recipe.products / (128 * instruction.k) * prices.mma_cycles
         issue += is_direct * fragments / 32 * prices.split_cycles
-        issue += recipe.split * terms * recipe.accumulators / (32 * instruction.k) * prices.fold_cycles
+        issue += recipe.split * terms * recipe.products / 3 / (32 * instruction.k) * prices.fold_cycles
         shared = (fragments + copied) * recipe.element.itemsize / prices.shared_bytes_per_cycle
         return Step(tensor, shared, issue, prices.step_latency_cycles + prices.lone_tensor_weight * tensor * 4 / warps)
 

@@ -1,0 +1,92 @@
+// How a float32 number becomes the halves that tensor cores multiply: a high one, and if it is split a low one.
+//
+// Two rules give a product IEEE's infinities. A number that is not zero has a high half that is not zero. And a split
+// infinity has a finite high half, so that it meets the other factor only in low * high.
+//
+// Tensor cores cut their sums toward zero, which would shrink every product a little. So each route nudges some of its
+// numbers away from zero, by as much on average. Numbers with few bits are never nudged, and exact products stay exact.
+#pragma once
+
+#include <gemm/real.cuh>
+
+namespace torch_mma {
+
+// The packed route's, for numbers that are scaled to float16's range.
+template <bool kSplit>
+struct Float16Halves {
+  static constexpr float kLeast = 0x1p-24f, kLargest = 65504;
+  // Below this, float16's least step is too coarse for the 22 or 11 bits that a number should keep.
+  static constexpr float kTiny = kSplit ? 0x1p-3f : 0x1p-14f;
+
+  // What to round to the high half. Scaling may have made `y` zero, though the number is not.
+  static TORCH_MMA_DEVICE float clamped(float y, bool is_zero) {
+    if (fabsf(y) < kLeast && !is_zero) return copysignf(kLeast, y);
+    return kSplit && fabsf(y) > kLargest ? copysignf(kLargest, y) : y;
+  }
+
+  // What to round to the low half. If the rest has a twelfth bit it lies midway between two float16s, and adding
+  // `nudge` times the number takes it to one that is further from zero.
+  static TORCH_MMA_DEVICE float rest(float y, float high, float nudge) {
+    constexpr u32 kTwelfthBit = 1 << 12;
+    const float exact = y - high;
+    return bit_cast<u32>(exact) & kTwelfthBit ? fmaf(y, nudge, exact) : exact;
+  }
+
+  // The most that a tiny number loses, in halves of the least step. 2^-8 of that is for the omitted low * low, and for
+  // the tensor cores, which align a subnormal half as if it were 2^-14.
+  static TORCH_MMA_DEVICE float loss(float y) { return (kSplit ? fminf(fabsf(y) * 0x1p25f, 1) : 2) + 0x1p-8f; }
+  static constexpr float kLossUnit = kLeast / 2;
+};
+
+// TF32 has float32's exponents but fewer steps below them. Lifted by this, even the least float32 is normal.
+constexpr float kLift = 0x1p23f;
+
+// The direct route's first try. Infinities, and numbers that overflow once lifted, give results that are not finite.
+template <bool kSplit>
+struct Tf32Halves {
+  static constexpr float scale = kSplit ? kLift : 1;
+
+  // `sign` is a sign bit to flip, or 0. If `high` and `low` name one word, it gets the high half.
+  template <int kArch = kTargetArch>
+  TORCH_MMA_DEVICE void split(u32 bits, u32& high, u32& low, u32 sign = 0) const {
+    const float y = kSplit ? bit_cast<float>(bits) * flipped(scale, sign) : bit_cast<float>(bits ^ sign);
+    const float rounded = ptx::round_to_tf32<kArch>(y);
+    low = bit_cast<u32>(y - rounded);
+    high = bit_cast<u32>(rounded);
+  }
+};
+
+// Its second try, which takes any number. Halved, the largest float32 does not round to infinity.
+template <bool kSplit>
+struct CarefulTf32Halves {
+  float scale = 0.5f;
+  bool can_lift = true;  // all numbers so far were so small that no factor would make them overflow, once lifted
+
+  TORCH_MMA_DEVICE void split(u32 bits, u32& high, u32& low, u32 sign = 0) {
+    constexpr float kLeast = 0x1p-136f;
+    const float x = bit_cast<float>(bits ^ sign), y = x * scale;
+    const bool vanishes = fabsf(y) < kLeast && x != 0;
+    const float rounded = vanishes || (kSplit && !is_finite(y)) ? copysignf(kLeast, x) : ptx::round_to_tf32(y);
+    low = bit_cast<u32>(y - rounded);
+    high = bit_cast<u32>(rounded);
+    can_lift &= fabsf(x) < 0x1p-60f;
+  }
+};
+
+// Of both operands.
+template <class Halves>
+struct Splitters {
+  Halves a, b;
+
+  TORCH_MMA_DEVICE float unscale() const { return 1 / (a.scale * b.scale); }
+};
+
+// TF32 is split anew for each tile, so there it is cheaper to nudge the results: those whose last bit is set. The next
+// three bits vary `nudge` over an octave, or results of one size would all be rounded the same way.
+TORCH_MMA_DEVICE float nudged(float result, float nudge) {
+  const u32 bits = bit_cast<u32>(result);
+  const float varied = bit_cast<float>(bit_cast<u32>(nudge) + ((bits & 0xE) << 19));
+  return bits & 1 ? fmaf(result, varied, result) : result;
+}
+
+}  // namespace torch_mma

@@ -1,0 +1,127 @@
+"""What a tiling's arithmetic may lose, and how its sums are cut so that this keeps the bound of docs/accuracy.md.
+
+Losses are counted in units of 2^-24 of an element's |A| |B|.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from ..chips import Truncation
+from ..launch import ceil_div
+from .recipe import Recipe, Route
+
+UNIT = 2**-24
+MOST_FOLDS = 384  # into one float32 accumulator, before their rounding errors near 4e-7
+PIECE_ROUNDINGS = 64  # in a piece of a sum on CUDA cores: an element is allowed so many, whatever its K
+MOST_PLAIN_PIECES = 128  # that one float32 total takes without compensation, and stays well within 4e-7
+_WANTED_RANGE = 12  # of a split product's allowance, runs leave so much for float16's range
+_LEAST_RANGE, _MOST_RANGE = 2**10, 2**13  # and of any other's, slices leave between these
+
+# What high + low loses of a term. In float16 each factor loses 4 and its nudge 4, and the omitted low * low is 4 more.
+# In TF32 each factor loses 2, and the result's nudge, once rounded, up to 5.
+_HALVES = {Route.PACKED: 2 * (4 + 4) + 4, Route.DIRECT: 2 * 2 + 4 + 5}
+
+# By how much a nudge of one unit moves a product on average, on the emulator; see csrc/gemm/halves.cuh. A sum of two or
+# three pieces is often a tie that rounds to even, so fewer of those are nudged.
+_PACKED_GAIN, _RESULT_GAIN, _TIED_RESULT_GAIN = 0.72, 0.73, 0.63
+_SPREAD = 0, 4, 2, 6, 1, 5, 3, 7  # an order of eight places in which the first few are evenly spaced
+
+
+class Rounding(NamedTuple):
+    recipe: Recipe
+    truncation: Truncation
+    step: int  # of K, in one step of the main loop
+    piece: int  # and in the tensor cores at once, if numbers are split
+
+    def fewest_slices(self, k: int) -> int:
+        """A packed sum that is not split stays in the tensor cores, which may cut a little off it with each term."""
+        if self.recipe.route is not Route.PACKED or self.recipe.split:
+            return 1
+        return 1 + int(k * self._term_loss / (self._beside_inputs(k) - self.recipe.scaled * _LEAST_RANGE))
+
+    def run_steps(self, k: int, slices: int) -> int:
+        """After so many steps, a slice's sum sets its total aside (algebra.cuh). If never, at least all of them."""
+        steps = self._steps(k, slices)
+        if not self.recipe.has_runs:
+            return steps
+        if not self.recipe.split:
+            return int(self._beside_inputs(0) / self._term_loss) // self.step
+        spare = self._for_additions(k, slices) - self.recipe.scaled * _WANTED_RANGE * self._complex_factor
+        folds = steps * self._folds_per_step
+        if folds <= min(spare, MOST_FOLDS):
+            return steps
+        # Adding up the runs rounds as well, and runs of the folds' square root make the fewest additions in all.
+        longest = max(min(spare - math.sqrt(folds), MOST_FOLDS / 2), math.sqrt(folds))
+        runs = ceil_div(steps, max(int(longest) // self._folds_per_step, 1))
+        return ceil_div(steps, runs)
+
+    def range_share(self, k: int, slices: int) -> float:
+        """Of each part's terms, what float16's range may cost: all that the rest leaves."""
+        if self.recipe.split:
+            run = self.run_steps(k, slices)
+            additions = run * self._folds_per_step + ceil_div(self._steps(k, slices), run) - 1
+            left = self._for_additions(k, slices) - additions
+        else:
+            left = min(self._beside_inputs(k) - k * self._term_loss / slices, _MOST_RANGE)
+        return max(left / self._complex_factor, 1) * UNIT
+
+    def input_nudges(self, k: int) -> tuple[float, ...]:
+        """For eight neighbouring packed numbers. A nudge of 1 unit moves a number by its last bit, and one of 4 by
+        three times that. Any between would move some mantissas further than others."""
+        bits = round(8 * self._shortfall(k) / _PACKED_GAIN)
+        strong = max(bits - 8, 0) // 2
+        return tuple([UNIT * (4 if place < strong else place < bits) for place in _SPREAD])
+
+    def result_nudge(self, k: int) -> float:
+        is_often_tied = self._terms * ceil_div(k, self.piece) in (2, 3)
+        return UNIT * self._shortfall(k) / (_TIED_RESULT_GAIN if is_often_tied else _RESULT_GAIN)
+
+    def _shortfall(self, k: int) -> float:
+        """The mean over all of K, whose last piece may have one group where the others have two."""
+        rest = k % self.piece
+        whole, last = (self.truncation.shortfalls[length > self._group] for length in (self.piece, rest))
+        return whole + (last - whole) * rest / k
+
+    def _for_additions(self, k: int, slices: int) -> float:
+        """What a split product has left for adding up its pieces, and for float16's range."""
+        shortest = (ceil_div(k, self.step) - 1) * self.step + 1  # so that padding K to a step changes nothing
+        truncation = ceil_div(self.piece, self._group) * self._group_loss * self._complex_factor
+        joining = min(slices - 1, 39 + slices // 8)  # join.cuh adds eight at once, in up to 32 lanes
+        return 64 + 2 * math.sqrt(shortest) - _HALVES[self.recipe.route] - truncation - joining
+
+    def _beside_inputs(self, k: int) -> float:
+        """What a product that is not split has left once its inputs are rounded."""
+        return (2e-8 * k + (2**-7 if self.recipe.element is torch.bfloat16 else 2**-10)) / UNIT
+
+    def _steps(self, k: int, slices: int) -> int:
+        return ceil_div(k, self.step * slices)
+
+    @property
+    def _terms(self) -> int:
+        """The real products in each part of the result."""
+        return min(*self.recipe.planes, 2)
+
+    @property
+    def _complex_factor(self) -> float:
+        """If both parts lose a share of their own terms, the modulus may lose so many times that of |A| |B|."""
+        return math.sqrt(self._terms)
+
+    @property
+    def _folds_per_step(self) -> int:
+        return self._terms * ceil_div(self.step, self.piece)
+
+    @property
+    def _group(self) -> int:
+        return self.truncation.group // (2 if self.recipe.route is Route.DIRECT else 1)
+
+    @property
+    def _group_loss(self) -> float:
+        """All but the largest of its products and the accumulator lose a step. Their sum loses the rest of 2 units."""
+        step = 2.0 ** (24 - self.truncation.fraction_bits)
+        return self._group * step + 2 - step
+
+    @property
+    def _term_loss(self) -> float:
+        return self._terms * self._group_loss / self._group
