@@ -220,7 +220,7 @@ def test_traps_in_large_products_as_scheduled(target, dtypes):
 
 @on_ways("hopper", "hopper-high", "hopper-medium", "volta", "hopper-direct", "ampere-direct-split", "cores")
 def test_the_bottom_of_the_range(target, way):
-    """At "highest" every bit counts, whatever the other operand's size. Else those down to TF32's or bfloat16's step."""
+    """At "highest" every bit counts, whatever the other operand's size. Else only those that TF32 or bfloat16 has."""
     step = {"highest": 0, "high": 2.0**-135, "medium": 2.0**-133}[way.precision]
     for exponent, other in itertools.product((-110, -118, -126, -130, -136, -142, -148), (40, 100, 123)):
         a, b = way.gaussians(target)

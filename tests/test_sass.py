@@ -64,7 +64,7 @@ def check_instructions(sass, options):
     if options.direct:
         (loop,) = main_loops(sass)
         assert count(rf"HGMMA\.64x{macro.instruction_tile.n}x8\.F32\.TF32", loop) == count("HG?MMA", sass) > 0
-        assert count("WARPGROUP.DEPBAR", loop) <= 2, "the compiler waits after each wgmma"
+        assert count("WARPGROUP.DEPBAR", loop) <= count("HGMMA", loop) / 2, "the compiler waits after each wgmma"
         assert count(r"LDGSTS.*\.128", loop) and count(r"STS\.128", loop) == count("STS", loop)
         return
     if macro.is_hopper:

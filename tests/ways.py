@@ -93,7 +93,7 @@ def on_ways(*names):
 
 
 def allowance_used(result, a, b, precision="highest", gauss=False, *, alpha=1, addend=None):
-    """By the worst element, or part of one; infinite if one has the wrong infinity or NaN, or one that it should not."""
+    """By the worst element, or part of one; infinite if one has other infinities or NaNs than it should."""
     a, b, limits = wide(a), wide(b), torch.finfo(result.dtype)
     product, result = alpha * exact_product(a, b), wide(result)
     added = torch.zeros_like(product) if addend is None else addend

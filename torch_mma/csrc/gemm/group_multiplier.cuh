@@ -28,17 +28,19 @@ struct GroupMultiplier {
   static constexpr int kScratchBytes = Planes::kBytes;
   static constexpr bool kFreesStage = true;
 
-  template <class Halves, class Meanwhile>
+  template <class Meanwhile>
   static TORCH_MMA_DEVICE void multiply(typename Tiles::Accumulators& accumulators, const typename Tiles::Stage& stage,
-                                        Splitters<Halves>& splitters, u32 imaginary_sign, Meanwhile meanwhile) {
+                                        typename Tiles::Passes& passes, u32 imaginary_sign, Meanwhile meanwhile) {
     A a[kGroups];
-    auto fragments = A::iterator(stage.a, Tiles::warp_corner().row);
+    passes.with_halves([&](auto& halves_a, auto& halves_b) {
+      auto fragments = A::iterator(stage.a, Tiles::warp_corner().row);
 #pragma unroll
-    for (int group = 0; group < kGroups; group++) {
-      fragments.set_k_group(group);
-      a[group].load(fragments, 0, splitters.a, imaginary_sign);
-    }
-    rewrite(stage.b, splitters.b);
+      for (int group = 0; group < kGroups; group++) {
+        fragments.set_k_group(group);
+        a[group].load(fragments, 0, halves_a, imaginary_sign);
+      }
+      rewrite(stage.b, halves_b);
+    });
     ptx::fence_async_proxy();
     ptx::sync_block();
 

@@ -8,6 +8,7 @@
 #pragma once
 
 #include <gemm/real.cuh>
+#include <ptx/barrier.cuh>
 
 namespace torch_mma {
 
@@ -41,25 +42,25 @@ struct Float16Halves {
 // TF32 has float32's exponents but fewer steps below them. Lifted by this, even the least float32 is normal.
 constexpr float kLift = 0x1p23f;
 
-// The direct route's first try. Infinities, and numbers that overflow once lifted, give results that are not finite.
+// The direct route's first pass. Infinities, and numbers that overflow once lifted, give results that are not finite.
 template <bool kSplit>
 struct Tf32Halves {
-  static constexpr float scale = kSplit ? kLift : 1;
+  static constexpr float kScale = kSplit ? kLift : 1;
 
   // `sign` is a sign bit to flip, or 0. If `high` and `low` name one word, it gets the high half.
   template <int kArch = kTargetArch>
   TORCH_MMA_DEVICE void split(u32 bits, u32& high, u32& low, u32 sign = 0) const {
-    const float y = kSplit ? bit_cast<float>(bits) * flipped(scale, sign) : bit_cast<float>(bits ^ sign);
+    const float y = kSplit ? bit_cast<float>(bits) * flipped(kScale, sign) : bit_cast<float>(bits ^ sign);
     const float rounded = ptx::round_to_tf32<kArch>(y);
     low = bit_cast<u32>(y - rounded);
     high = bit_cast<u32>(rounded);
   }
 };
 
-// Its second try, which takes any number. Halved, the largest float32 does not round to infinity.
+// Its later passes, which take any number.
 template <bool kSplit>
 struct CarefulTf32Halves {
-  float scale = 0.5f;
+  float scale;
   bool can_lift = true;  // all numbers so far were so small that no factor would make them overflow, once lifted
 
   TORCH_MMA_DEVICE void split(u32 bits, u32& high, u32& low, u32 sign = 0) {
@@ -73,12 +74,47 @@ struct CarefulTf32Halves {
   }
 };
 
-// Of both operands.
-template <class Halves>
-struct Splitters {
-  Halves a, b;
+// How a block splits both operands of a tile. It sums the tile again, carefully, if a result is not finite. If one
+// operand then turns out to be tiny, it was the other that overflowed, and a third pass lifts the tiny one alone.
+template <bool kSplit>
+class Tf32Passes {
+ public:
+  // Calls body(A's halves, B's halves).
+  template <class Body>
+  TORCH_MMA_DEVICE void with_halves(Body body) {
+    if (!(flags_ & kIsCareful)) {
+      const Tf32Halves<kSplit> quick;
+      body(quick, quick);
+    } else {
+      CarefulTf32Halves<kSplit> a = {flags_ & kLiftsA ? kLift : kHalf}, b = {flags_ & kLiftsB ? kLift : kHalf};
+      body(a, b);
+      flags_ |= (a.can_lift ? 0 : kSawLargeA) | (b.can_lift ? 0 : kSawLargeB);
+    }
+  }
 
-  TORCH_MMA_DEVICE float unscale() const { return 1 / (a.scale * b.scale); }
+  // By the whole block, after each pass.
+  TORCH_MMA_DEVICE bool needs_another(bool has_finite_sums) {
+    if (!(flags_ & kIsCareful)) {
+      if (ptx::sync_block_or(!has_finite_sums)) flags_ = kIsCareful;
+      return flags_;
+    }
+    const u32 lifts_a = ptx::sync_block_or(flags_ & kSawLargeA) ? 0 : kLiftsA;
+    const u32 lifts_b = ptx::sync_block_or(flags_ & kSawLargeB) ? 0 : kLiftsB;
+    const u32 new_lifts = (lifts_a | lifts_b) & ~flags_;
+    flags_ |= new_lifts;
+    return new_lifts;
+  }
+
+  TORCH_MMA_DEVICE float unscale() const {
+    if (!(flags_ & kIsCareful)) return 1 / (Tf32Halves<kSplit>::kScale * Tf32Halves<kSplit>::kScale);
+    return (flags_ & kLiftsA ? 1 / kLift : 1 / kHalf) * (flags_ & kLiftsB ? 1 / kLift : 1 / kHalf);
+  }
+
+ private:
+  static constexpr float kHalf = 0.5f;  // with which the largest float32 does not round to infinity
+  // One word, since the main loops have no registers to spare. Only the last two differ between threads.
+  static constexpr u32 kIsCareful = 1, kLiftsA = 2, kLiftsB = 4, kSawLargeA = 8, kSawLargeB = 16;
+  u32 flags_ = 0;
 };
 
 // TF32 is split anew for each tile, so there it is cheaper to nudge the results: those whose last bit is set. The next

@@ -12,7 +12,7 @@
 
 namespace torch_mma {
 
-// Multiplier has kScratchBytes, at the start of shared memory, and multiply(accumulators, stage, splitters, A's
+// Multiplier has kScratchBytes, at the start of shared memory, and multiply(accumulators, stage, passes, A's
 // imaginary sign, meanwhile). That calls `meanwhile` once, when it has work in flight; with kFreesStage, all warps have
 // by then read all of the stage.
 template <class Config, class Multiplier>
@@ -24,6 +24,7 @@ struct WarpGemm {
   using Stage = typename Tiles::Stage;
   using A = typename Tiles::A;
   using B = typename Tiles::B;
+  using Passes = typename Tiles::Passes;
 
   // The strips take over the stages' memory.
   using Strip = ResultStrip<typename Config::Out, Math::kParts, Config::kWarpN>;
@@ -86,21 +87,29 @@ struct WarpGemm {
     return *reinterpret_cast<Strip*>(ptx::shared_memory() + warp * Config::kStripPitch);
   }
 
-  static TORCH_MMA_DEVICE void compute_tile(const Params& params, u32 index) {
+  static TORCH_MMA_DEVICE void compute_tile(const Params& params, int index) {
+    if constexpr (Config::kRepairs) {
+      const Tile tile = tile_at(params, index, 0);
+      if (tile.row * Config::kTileM >= params.epilogue.rows) return;
+      if (tile.column * Config::kTileN >= params.epilogue.columns) return;
+    }
     Accumulators accumulators = {};
-    const Tile tile = tile_at(params, index, moved_matrix());
-    const bool is_outside =
-        tile.row * Config::kTileM >= params.epilogue.rows || tile.column * Config::kTileN >= params.epilogue.columns;
-    if (Config::kRepairs && is_outside) return;
-    Splitters<Tf32Halves<Config::kSplit>> splitters;
-    accumulate(accumulators, params, tile, splitters);
+    Passes passes;
     if constexpr (kSame<typename Config::Element, float>) {
-      float unscale = splitters.unscale(), total = 0;
-      for_each_sum(accumulators, [&](float x) { total += x; });
-      if (ptx::sync_block_or(!is_finite(total))) unscale = accumulate_carefully(accumulators, params, index);
+      float total;
+#pragma unroll 1
+      do {
+        ptx::obscure(index);  // or the compiler would keep the operands' addresses in registers from pass to pass
+        for_each_sum(accumulators, [](float& x) { x = 0; });
+        accumulate(accumulators, params, tile_at(params, index, moved_matrix()), passes);
+        total = 0;
+        for_each_sum(accumulators, [&](float x) { total += x; });
+      } while (passes.needs_another(is_finite(total)));
+      const float unscale = passes.unscale();
       for_each_sum(accumulators, [&](float& x) { x = (Config::kSplit ? nudged(x, params.nudge) : x) * unscale; });
     } else {
-      ptx::sync_block();
+      accumulate(accumulators, params, tile_at(params, index, moved_matrix()), passes);
+      if constexpr (Config::kAsync) ptx::sync_block();
     }
     // The shuffles tell the compiler that a warp's threads agree, and keep it from working out the output's addresses
     // early and holding them in registers during the main loop.
@@ -113,27 +122,9 @@ struct WarpGemm {
     for (int i = 0; i < sizeof(Accumulators) / sizeof(float); i++) body(reinterpret_cast<float*>(&accumulators)[i]);
   }
 
-  // Sums the tile again, and returns the factor that undoes its scales. If one operand then turns out to be tiny, it
-  // was the other that overflowed, and a third pass lifts the tiny one alone.
-  static TORCH_MMA_DEVICE float accumulate_carefully(Accumulators& accumulators, const Params& params, int index) {
-    Splitters<CarefulTf32Halves<Config::kSplit>> splitters;
-#pragma unroll 1
-    for (bool is_last = false;; is_last = true) {
-      ptx::obscure(index);  // or the compiler would keep the operands' addresses in registers, from the first pass on
-      for_each_sum(accumulators, [](float& x) { x = 0; });
-      accumulate(accumulators, params, tile_at(params, index, moved_matrix()), splitters);
-      const bool lifts_a = !ptx::sync_block_or(!splitters.a.can_lift);
-      const bool lifts_b = !ptx::sync_block_or(!splitters.b.can_lift);
-      if (is_last || !(lifts_a || lifts_b)) return splitters.unscale();
-      if (lifts_a) splitters.a.scale = kLift;
-      if (lifts_b) splitters.b.scale = kLift;
-    }
-  }
-
-  // Other warps may still be reading the stages when it returns.
-  template <class Halves>
+  // With cp.async, other warps may still be reading the stages when it returns.
   static TORCH_MMA_DEVICE void accumulate(Accumulators& accumulators, const Params& params, const Tile& tile,
-                                          Splitters<Halves>& splitters) {
+                                          Passes& passes) {
     const int row = tile.row * Config::kTileM, column = tile.column * Config::kTileN;
     const auto [k, end] = span_of(params, tile);
     typename A::Copy a(params.a.from(tile.place.offset + kA, row), params.epilogue.rows - row, k);
@@ -156,7 +147,7 @@ struct WarpGemm {
       for_each_step<Config::kLong>(accumulators, steps, params.work.run_steps, [&] {
         ptx::cp_async_wait<kAhead - 1>();
         ptx::sync_block();  // this stage has landed for all, and all are done with the last
-        Multiplier::multiply(accumulators, stage_of(stage, multiplied_matrix()), splitters,
+        Multiplier::multiply(accumulators, stage_of(stage, multiplied_matrix()), passes,
                              Config::kPlain ? 0 : params.work.imaginary_sign,
                              [&] { copy(Multiplier::kFreesStage ? stage : spent); });
         spent = stage, stage = stage + 1 == Config::kStages ? 0 : stage + 1;
@@ -168,7 +159,7 @@ struct WarpGemm {
         typename A::Copy::Registers next_a;
         typename B::Copy::Registers next_b;
         a.fetch(next_a, depth), b.fetch(next_b, depth);
-        if (step > 0) Multiplier::multiply(accumulators, stage_of(~step & 1, 0), splitters, 0, [] {});
+        if (step > 0) Multiplier::multiply(accumulators, stage_of(~step & 1, 0), passes, 0, [] {});
         // A K-major operand goes last: in the other order, ptxas makes a loop that is up to a tenth slower.
         Stage& target = stage_of(step & 1, 0);
         if constexpr (Config::B::kKMajor) {

@@ -17,25 +17,35 @@ struct WarpMultiplier {
   static constexpr int kScratchBytes = 0;
   static constexpr bool kFreesStage = false;
 
-  template <class Halves, class Meanwhile>
+  template <class Meanwhile>
   static TORCH_MMA_DEVICE void multiply(Accumulators& accumulators, const typename Tiles::Stage& stage,
-                                        Splitters<Halves>& splitters, u32 imaginary_sign, Meanwhile meanwhile) {
+                                        typename Tiles::Passes& passes, u32 imaginary_sign, Meanwhile meanwhile) {
+    if (Config::kOneGroupAtOnce) meanwhile();
+    passes.with_halves([&](auto& halves_a, auto& halves_b) {
+      multiply_groups(accumulators, stage, halves_a, halves_b, imaginary_sign, meanwhile);
+    });
+  }
+
+ private:
+  template <class Halves, class Meanwhile>
+  static TORCH_MMA_DEVICE void multiply_groups(Accumulators& accumulators, const typename Tiles::Stage& stage,
+                                               Halves& halves_a, Halves& halves_b, u32 imaginary_sign,
+                                               Meanwhile meanwhile) {
     auto fragments_a = A::iterator(stage.a, Tiles::warp_corner().row);
     auto fragments_b = B::iterator(stage.b, Tiles::warp_corner().column);
     // Given several groups of K at once, the compiler overlaps so many pieces that large tiles run out of registers.
     constexpr int kUnrolled = Config::kOneGroupAtOnce ? 1 : Config::kTileK / Macro::kK;
-    if (Config::kOneGroupAtOnce) meanwhile();
 #pragma unroll kUnrolled
     for (int k = 0; k < Config::kTileK; k += Macro::kK) {
       if (Config::kSplit && sizeof(typename Config::Element) == 2 && k / kSplitRun % 2) continue;  // low halves
       fragments_a.set_k_group(k / Macro::kK), fragments_b.set_k_group(k / Macro::kK);
       B b[kRepeatN];
 #pragma unroll
-      for (int n = 0; n < kRepeatN; n++) b[n].load(fragments_b, n, splitters.b);
+      for (int n = 0; n < kRepeatN; n++) b[n].load(fragments_b, n, halves_b);
 #pragma unroll
       for (int m = 0; m < kRepeatM; m++) {
         A a;
-        a.load(fragments_a, m, splitters.a, imaginary_sign);
+        a.load(fragments_a, m, halves_a, imaginary_sign);
         if (!Config::kOneGroupAtOnce && k == 0 && m == 0) meanwhile();
 #pragma unroll
         for (int i = 0; i < Math::kSums * Math::kTerms; i++)
@@ -44,7 +54,6 @@ struct WarpMultiplier {
     }
   }
 
- private:
   static TORCH_MMA_DEVICE void add_term(Accumulators& accumulators, int sum, int term, int m, const A& a,
                                         const B (&b)[kRepeatN]) {
     const int plane_a = Math::plane_a(sum, term), plane_b = Math::plane_b(sum, term), sign = Math::sign(sum, term);

@@ -58,6 +58,7 @@ struct WarpTiles {
   using Real = RealOf<Element>;
   using Accumulators = Real[kAccumulators][kRepeatM][kRepeatN][Macro::kOutputs];
 
+  using Passes = Tf32Passes<Config::kSplit>;  // 16-bit planes take only one, and ignore its halves
   using A = WarpOperand<Config, Macro, typename Config::A, true, kThreads>;
   using B = WarpOperand<Config, Macro, typename Config::B, false, kThreads>;
 

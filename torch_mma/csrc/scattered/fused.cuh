@@ -123,12 +123,12 @@ struct FusedContraction {
   static TORCH_MMA_DEVICE void multiply_split(Square& sums, const Params& params, int in_a, int in_b) {
     constexpr int kBytes = sizeof(Complex<float>);
     const int g = lane() / 4, t = lane() % 4, a_pitch = params.a.pitch * kBytes, b_pitch = params.b.pitch * kBytes;
-    const Splitters<Tf32Halves<true>> splitters;
-    const float unscale = splitters.unscale(), signed_unscale = params.relative_sign * unscale;
+    const Tf32Halves<true> halves;
+    const float unscale = 1 / (kLift * kLift), signed_unscale = params.relative_sign * unscale;
 #pragma unroll 1
     for (int k = 0; k < int(params.depth); k += 8, in_a += 8 * a_pitch, in_b += 8 * b_pitch) {
       u32 x[2][2][2][4], y[2][2][2][2];  // by mma, high or low, real or imaginary, and register
-      float squares[2] = {};
+      float squares = 0;
       // Two rows, at k = 2t and 2t + 1, which stand for the mma's t and t + 4 and lie on different banks.
       const auto read = [&](int at, int pitch, auto word) {
 #pragma unroll
@@ -139,8 +139,8 @@ struct FusedContraction {
 #pragma unroll
             for (int part = 0; part < 2; part++) {
               u32& high = word(row, half, 0, part);
-              splitters.a.template split<kArch>(pair[2 * row + part], high, word(row, half, 1, part));
-              squares[part] = fmaf(bit_cast<float>(high), bit_cast<float>(high), squares[part]);
+              halves.template split<kArch>(pair[2 * row + part], high, word(row, half, 1, part));
+              squares = fmaf(bit_cast<float>(high), bit_cast<float>(high), squares);
             }
           }
         }
@@ -152,7 +152,7 @@ struct FusedContraction {
         read(in_a + 16 * m * kBytes, a_pitch,
              [&](int row, int half, int level, int part) -> u32& { return x[m][level][part][row + 2 * half]; });
       }
-      if (ptx::ballot(!(squares[0] + squares[1] < 0x1p120f))) {  // CUDA cores take what might overflow once lifted
+      if (ptx::ballot(!(squares < 0x1p120f))) {  // CUDA cores take what might overflow once lifted
         Square piece = {};
         multiply(piece, params, in_a, in_b, smaller(8, int(params.depth) - k));
         add(sums, piece, false);
