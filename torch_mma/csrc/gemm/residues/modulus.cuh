@@ -3,11 +3,13 @@
 // and each of those is an exact product of int8 residues. Where s^2 = -1 modulo p, re + s im and re - s im each
 // multiply as the complex number does, so a complex product takes two real ones for each p: its twins.
 //
-//   survey.cuh        measures each line, and decides whether the data is even enough for the rounding to be harmless
+//   survey.cuh        measures each line
+//   decide.cuh        decides whether the data is even enough for the rounding to be harmless
+//   verdict.cuh       looks at each element of uneven 64-bit data, before the products run
 //   residue_pack.cuh  writes a plane of int8 for each modulus and twin
 //   (a main loop)     multiplies the planes as a batch, and reduces each sum to a byte
 //   rebuild.cuh       finds c by the Chinese remainder theorem, and runs the epilogue
-//   verdict.cuh       looks at each element of uneven 64-bit data, before the products run
+//   float64_gemm.cuh  computes the tiles of a 64-bit product that residues do not
 #pragma once
 
 #include <gemm/real.cuh>
@@ -44,21 +46,5 @@ struct alignas(8) Modulus {
  private:
   static constexpr int kLogarithmBias = 126 << 3;
 };
-
-// What the survey finds of a row of A or a column of B. Magnitudes count in units of the largest 2-norm allowed.
-struct alignas(16) LineRecord {
-  int exponent;    // of its step, the value of the integer 1
-  float mass;      // its 1-norm; NaN if it has a number that is not finite, or lies too near the ends of the range
-  float peak;      // rounded up
-  float evenness;  // the cosine of the angle between its magnitudes and a constant line
-};
-
-// From 1 to 1.083 times the absolute value, with no square that could leave the range.
-template <int kParts, class Real>
-TORCH_MMA_DEVICE Real magnitude(const Real (&x)[kParts][1][1]) {
-  const Real real = absolute(x[0][0][0]), imag = absolute(x[kParts - 1][0][0]);
-  if constexpr (kParts == 1) return real;
-  return real < imag ? multiply_add(Real(0.41422), real, imag) : multiply_add(Real(0.41422), imag, real);
-}
 
 }  // namespace torch_mma

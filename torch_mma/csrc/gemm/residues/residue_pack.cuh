@@ -1,9 +1,9 @@
-// Rounds an operand to integers, and writes their residues as planes of int8; or else writes one plane of magnitudes.
+// Rounds an operand to integers, and writes their residues as planes of int8; or else writes their magnitudes.
 #pragma once
 
-#include <gemm/residues/modulus.cuh>
+#include <gemm/residues/line.cuh>
 #include <gemm/strided.cuh>
-#include <gemm/work.cuh>
+#include <ptx/warp.cuh>
 
 namespace torch_mma {
 
@@ -14,6 +14,7 @@ struct ResiduePack {
   using Real = RealOf<typename Source::Element>;
   static constexpr int kParts = Source::kPlanes, kWords = Config::kWords, kGroup = Config::kGroup;
   static constexpr int kLanes = kChunk / kGroup;
+  static constexpr bool kHasSlope = kSame<Real, float>;
   using Numbers = Real[kGroup][kParts][1][1];
   using Bytes = Vector<u32, kGroup / 4>;
 
@@ -33,18 +34,22 @@ struct ResiduePack {
     for (u32 item = ptx::block_index(); item < params.work.items; item += ptx::block_count()) {
       const auto place = params.work.template locate<u32>(item);
       const int row = place[kRow] + line, k = place[kColumn] + lane;
+      const u32 active = kHasSlope ? ptx::ballot(row < params.rows) : 0;
       if (row >= params.rows) continue;
       const auto source = params.source.from(place.offset + kA, row);
       Numbers x;
 #pragma unroll
       for (int i = 0; i < kGroup; i++)
         source.template read<false>(x[i], k + i * kLanes, int(params.k) - k - i * kLanes);
-      const LineRecord record = ptx::load(params.records + place[kScaleA] + row);
+      LineRecord* record = params.records + place[kScaleA] + row;
+      const int exponent = ptx::load(&record->rounding.exponent);
       i8* target = params.target + place[kOut] + line_position(row) * params.pitch + place[kColumn] + lane * kGroup;
       if (kSame<Real, double> && params.even_count == 0) {
-        write_magnitudes(x, 127 * params.over_limit * power_of_two<double>(-record.exponent) / record.peak, target);
+        const double unit = params.over_limit * power_of_two<double>(-exponent);
+        write_magnitudes(x, unit, params.profiles[place[kScaleA] + row], params, target);
       } else {
-        const Real scale = power_of_two<Real>(is_uneven * params.extra_bits - record.exponent);
+        const Real scale = power_of_two<Real>(is_uneven * params.extra_bits - exponent);
+        if constexpr (kHasSlope) add_slope(x, scale, *record, active, params);
         write_residues(x, scale, params.even_count + is_uneven * params.extra_count, params, target);
       }
     }
@@ -59,9 +64,41 @@ struct ResiduePack {
     ptx::store(reinterpret_cast<Bytes*>(target), bytes);
   }
 
-  // In 127ths of the peak, rounded down.
-  static TORCH_MMA_DEVICE void write_magnitudes(const Numbers& x, double scale, i8* target) {
-    write(target, [&](int i) { return int(fminf(fmaxf(magnitude(x[i]) * scale, 0), 127)); });
+  // In 127ths of the peak, rounded down. A complex product has a plane of each number's greater part, and one of its
+  // lesser part, for which a pure line repeats the greater: see verdict.cuh.
+  static TORCH_MMA_DEVICE void write_magnitudes(const Numbers& x, double unit, const LineProfile& profile,
+                                                const Params& params, i8* target) {
+    const double scale = 127 * unit / ptx::load(&profile.extent.peak);
+    const bool is_pure = ptx::load(&profile.parts).is_pure();
+#pragma unroll
+    for (int twin = 0; twin < Config::kTwins; twin++, target += params.plane_stride) {
+      const bool is_lesser = twin == params.lesser_plane && !is_pure;
+      write(target, [&](int i) {
+        const float real = absolute(x[i][0][0][0]) * scale, imag = absolute(x[i][kParts - 1][0][0]) * scale;
+        return int(fminf(fmaxf(is_lesser ? fminf(real, imag) : fmaxf(real, imag), 0), 127));
+      });
+    }
+  }
+
+  // Equal numbers all round the same way, which scales their line. Rebuild undoes that. The sum is in fixed point, so
+  // the order of the atomics does not matter.
+  static TORCH_MMA_DEVICE void add_slope(const Numbers& x, float scale, LineRecord& record, u32 active,
+                                         const Params& params) {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < kGroup * kParts; i++) {
+      const float y = fminf(absolute(x[i / kParts][i % kParts][0][0]) * scale, 0x1p23f);
+      // Adding 2^23 rounds at a higher rate than a conversion does. From there on every float is an integer.
+      sum = fmaf(y + 0x1p23f - 0x1p23f - y, y, sum);
+    }
+    const int row_bits = params.row_bits;
+    for (int distance = 1 << row_bits; distance < smaller(kLanes << row_bits, kWarpSize); distance *= 2) {
+      sum += bit_cast<float>(ptx::shuffle_xor(bit_cast<u32>(sum), distance, active));
+    }
+    if (ptx::thread_index() % kWarpSize >> row_bits & (kLanes - 1)) return;
+    const int slope =
+        ptx::nearest_integer(sum * (params.over_limit_squared / kSlopeUnit) * ptx::load(&record.over_squares));
+    ptx::atomic_add(reinterpret_cast<u32*>(&record.rounding.slope), slope);
   }
 
   // An integer is the sum of its signed bytes times powers of 256, and those have residues that fit a byte too.

@@ -1,13 +1,8 @@
-// Measures the operands of a product by residues, and decides whether rounding them to integers can harm any element.
-//
-// With x and y the magnitudes of a row and a column, in steps, rounding harms their element by at most about
-// (|x|_1 + |y|_1) / 2. If x and y lie at angles s and t to a constant line, those norms follow cos s and cos t, and
-// x . y >= |x| |y| cos(s + t). So the least even row and the least even column decide for all.
+// Measures each line of an operand, and chooses the power of two that scales it.
 #pragma once
 
-#include <gemm/residues/modulus.cuh>
+#include <gemm/residues/line.cuh>
 #include <gemm/strided.cuh>
-#include <gemm/work.cuh>
 #include <primitives/warp.cuh>
 #include <ptx/barrier.cuh>
 
@@ -18,16 +13,48 @@ template <class Config>
 struct Survey {
   using Source = typename Config::Source;
   using Real = RealOf<typename Source::Element>;
-  static constexpr int kLines = Config::kLines, kLoads = 128 / (Source::kPlanes * sizeof(Real));
+  static constexpr int kLines = Config::kLines, kParts = Source::kPlanes, kLoads = 128 / (kParts * sizeof(Real));
+  static constexpr bool kIsWide = kSame<Real, double>;
+  using Number = Real[kParts][1][1];
 
   struct Params {
     TORCH_MMA_FIELDS(SurveyParams);
   };
 
-  struct Sums {
-    double mass, squares, peak;
+  template <class T>
+  struct Moments {
+    T mass, squares;
+
+    TORCH_MMA_DEVICE void add(T x) { mass += x, squares = multiply_add(x, x, squares); }
+    template <class Other>
+    TORCH_MMA_DEVICE void add(const Moments<Other>& other) {
+      mass += other.mass, squares += other.squares;
+    }
   };
-  using Shared = Sums[kLines][kWarpSize];
+
+  template <class T>
+  struct Sums {
+    Moments<T> whole = {}, parts[2] = {};  // a real line has only the first
+    Real peak = 0;
+    Span span = {kNowhere, 0};
+
+    TORCH_MMA_DEVICE void add(const Number& x, int k) {
+      const Real y = magnitude(x);
+      whole.add(y);
+      peak = larger(peak, y);
+      if constexpr (kParts == 2) parts[0].add(absolute(x[0][0][0])), parts[1].add(absolute(x[1][0][0]));
+      if (kIsWide && y != 0) span = {smaller(span.first, k), k + 1};
+    }
+    template <class Other>
+    TORCH_MMA_DEVICE void add(const Sums<Other>& other) {
+      whole.add(other.whole);
+      peak = larger(peak, other.peak);
+      if constexpr (kParts == 2) parts[0].add(other.parts[0]), parts[1].add(other.parts[1]);
+      if constexpr (kIsWide) span = hull(span, other.span);
+    }
+  };
+  using Totals = Sums<double>;
+  using Shared = Totals[kLines][kWarpSize];
   static_assert(sizeof(Shared) == Config::kSharedBytes, "the scheduler must know the shared memory's size");
 
   static TORCH_MMA_DEVICE void run(const Params& params) {
@@ -38,19 +65,20 @@ struct Survey {
     const auto source = params.source.from(place.offset + kA, smaller(place[kRow] + line, params.rows - 1));
     ptx::await_previous_kernel();
 
-    Sums own = {};
+    Totals own;
 #pragma unroll 1
     for (int k = lane; k < int(params.k); k += kLoads * kWarpSize) {
-      Real x[kLoads][Source::kPlanes][1][1], mass = 0, squares = 0, peak = 0;
+      Number x[kLoads];
 #pragma unroll
       for (int i = 0; i < kLoads; i++)
         source.template read<false>(x[i], k + i * kWarpSize, int(params.k) - k - i * kWarpSize);
-#pragma unroll
-      for (int i = 0; i < kLoads; i++) {
-        const Real y = magnitude(x[i]);
-        mass += y, squares = multiply_add(y, y, squares), peak = larger(peak, y);
+      if constexpr (kIsWide) {
+        add(own, x, k);
+      } else {
+        Sums<float> piece;  // most chips are slow in float64
+        add(piece, x, k);
+        own.add(piece);
       }
-      own = combine(own, {mass, squares, peak});
     }
 
     Shared& shared = *reinterpret_cast<Shared*>(ptx::shared_memory());
@@ -60,64 +88,57 @@ struct Survey {
     own = shared[thread / kWarpSize][thread % kWarpSize];
 #pragma unroll
     for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      own = combine(own, warp_shuffle(own, thread % kWarpSize ^ distance));
+      own.add(warp_shuffle(own, thread % kWarpSize ^ distance));
     }
-    if (thread % kWarpSize == 0 && row < params.rows)
-      ptx::store(params.records + place[kScaleA] + row, record(own, params));
+    if (thread % kWarpSize == 0 && row < params.rows) record(own, params, place[kScaleA] + row);
   }
 
  private:
-  static TORCH_MMA_DEVICE Sums combine(const Sums& x, const Sums& y) {
-    return {x.mass + y.mass, x.squares + y.squares, larger(x.peak, y.peak)};
-  }
-
   // Within this range no square that matters, and no product of two steps, underflows or overflows.
-  static constexpr double kLeastPeak = kSame<Real, float> ? 0x1p-40 : 0x1p-400, kMostPeak = 1 / kLeastPeak;
+  static constexpr double kLeastPeak = kIsWide ? 0x1p-400 : 0x1p-40, kMostPeak = 1 / kLeastPeak;
+  static constexpr float kSlack = 0x1p-16f;  // for the rounding of the sums, and of the checks that use them
 
-  static TORCH_MMA_DEVICE LineRecord record(const Sums& sums, const Params& params) {
-    if (sums.mass == 0) return {0, 0, 0, 1};
-    if (!(is_finite(sums.mass) && kLeastPeak < sums.peak && sums.peak < kMostPeak))
-      return {0, bit_cast<float>(~0u), 0, 0};
-    const double norm = sqrt(sums.squares);
-    const int exponent = int(bit_cast<u64>(norm * params.over_limit) >> 52) - 1022;
-    const double unit = params.over_limit * power_of_two<double>(-exponent);
-    const float mass = sums.mass * unit, evenness = mass / (float(norm * unit) * sqrtf(params.k));
-    return {exponent, mass, float(sums.peak * unit) * (1 + 0x1p-20f), evenness * (1 - 0x1p-16f)};
+  // From 1 to 1.083 times the absolute value, with no square that could leave the range.
+  static TORCH_MMA_DEVICE Real magnitude(const Number& x) {
+    const Real real = absolute(x[0][0][0]), imag = absolute(x[kParts - 1][0][0]);
+    if constexpr (kParts == 1) return real;
+    return real < imag ? multiply_add(Real(0.41422), real, imag) : multiply_add(Real(0.41422), imag, real);
   }
-};
 
-// One block. It sets the word that the later kernels' gates read: to 0 if the data is even, and otherwise to 1.
-template <class Config>
-struct Decide {
-  struct Params {
-    TORCH_MMA_FIELDS(DecideParams);
-  };
-
-  static TORCH_MMA_DEVICE void run(const Params& params) {
-    const int thread = ptx::thread_index();
-    auto& shared = *reinterpret_cast<float (*)[2][kWarpSize]>(ptx::shared_memory());
-    ptx::await_previous_kernel();
-    if (thread < Config::kPlanes) ptx::store(params.table + thread, params.moduli[thread]);
-    float least[2] = {1, 1};
-#pragma unroll 4
-    for (i64 i = thread; i < larger(params.counts[0], params.counts[1]); i += Config::kThreads) {
+  static TORCH_MMA_DEVICE void add(Sums<Real>& sums, const Number (&x)[kLoads], int k) {
 #pragma unroll
-      for (int side = 0; side < 2; side++) {
-        least[side] =
-            fminf(least[side], ptx::load(&params.records[side][smaller(i, params.counts[side] - 1)].evenness));
+    for (int i = 0; i < kLoads; i++) sums.add(x[i], k + i * kWarpSize);
+  }
+
+  static TORCH_MMA_DEVICE void record(const Totals& sums, const Params& params, i64 index) {
+    LineRecord record = {{0, 0}, 0, 1};
+    LineProfile profile = {{}, {0, 0, sums.span}};
+    if (is_finite(sums.whole.mass) && kLeastPeak < sums.peak && sums.peak < kMostPeak) {
+      const double norm = sqrt(sums.whole.squares);
+      const int exponent = int(bit_cast<u64>(norm * params.over_limit) >> 52) - 1022;
+      const double unit = params.over_limit * power_of_two<double>(-exponent);
+      const float mass = sums.whole.mass * unit, root = sqrtf(params.k);
+      float squares = 0;
+#pragma unroll
+      for (int p = 0; p < kParts; p++) {
+        const Moments<double> part = kParts == 2 ? sums.parts[p] : sums.whole;
+        if (part.mass == 0) continue;
+        const float u = float(part.mass * unit) / root * (1 - kSlack), own_squares = part.squares * unit * unit;
+        const float h = params.part_margin;
+        profile.parts.level[p] = u - h;
+        profile.parts.spread[p] = sqrtf((own_squares - u * u + h * h) * (1 + kSlack));
+        squares += own_squares;
       }
+      record = {{exponent, 0}, 1 / squares, mass / (float(norm * unit) * root) * (1 - kSlack)};
+      profile.extent.mass = mass;
+      profile.extent.peak = float(sums.peak * unit) * (1 + 0x1p-20f);
+    } else if (sums.whole.mass != 0) {
+      record.evenness = 0;
+      profile.extent.mass = bit_cast<float>(~0u);
     }
-#pragma unroll
-    for (int side = 0; side < 2; side++) {
-      const float x = warp_reduce<Min>(least[side]);
-      if (thread % kWarpSize == 0) shared[side][thread / kWarpSize] = x;
-    }
-    ptx::sync_block();
-    const int warp = thread % (Config::kThreads / kWarpSize);
-    const float a = warp_reduce<Min>(shared[0][warp]), b = warp_reduce<Min>(shared[1][warp]);
-    if (thread == 0)
-      ptx::store(params.state,
-                 u32{a * b - sqrtf((1 - a * a) * (1 - b * b)) < (a + b) * params.least_cosine + 0x1p-20f});
+    ptx::store(params.records + index, record);
+    ptx::store(&params.profiles[index].parts, profile.parts);
+    ptx::store(&params.profiles[index].extent, profile.extent);
   }
 };
 

@@ -14,11 +14,12 @@ from ...launch import declared, double_word, float_pair
 _REAL = 256, 253, 251, 249, 247, 245, 241, 239, 233, 229, 227, 223, 211, 199, 197, 193, 191, 181
 _COMPLEX = 241, 233, 229, 221, 205, 197, 193, 181, 173, 157, 149, 137, 113, 109, 101, 97, 89, 73  # -1 is a square
 MOST_MODULI = len(_REAL)
+MAGNITUDE_PLANES = 2  # at most
 MOST_DEPTH = 2**16  # of one slice of K: its sums stay within 2^30
 
 _EXTRA_MODULI = 2  # for uneven 64-bit data
 _MARGIN = 1.03  # for the second-order harm, the survey's rounding and the rebuilding
-# By a number's parts: the evenness of Gaussian lines, and by how much `magnitude` (modulus.cuh) may exceed the truth.
+# By a number's parts: the evenness of Gaussian lines, and by how much `magnitude` (survey.cuh) may exceed the truth.
 _GAUSSIAN_EVENNESS, _EXCESS = {1: math.sqrt(2 / math.pi), 2: math.sqrt(math.pi) / 2}, {1: 1, 2: 1.083}
 _NORMWISE_ERROR = 4e-7
 _LEAST_SHARE_OF_GAUSSIAN = 0.7  # less even 32-bit data has smaller results, and might miss the norm-wise promise
@@ -44,7 +45,8 @@ class Scheme(NamedTuple):
     twins: int
     even_count: int  # of moduli, for even data
     limit: float  # of a line's 2-norm, in steps
-    least_cosine: float  # in even data, of cos(s + t) / (cos s + cos t): see survey.cuh
+    least_cosine: float  # in even data, of cos(s + t) / (cos s + cos t): see decide.cuh
+    part_margin: float  # its h, over the limit
     extra_count: int  # uneven data has so many more,
     extra_bits: int  # and steps finer by so many bits
     harm_weight: float  # for verdict.cuh
@@ -78,8 +80,6 @@ def scheme_for(dtype: torch.dtype, parts: tuple[int, int], k: int, torch_sums_in
     """
     twins, root, is_wide = max(parts), math.sqrt(k), dtype is torch.float64
     moduli, excess = _COMPLEX if twins == 2 else _REAL, _EXCESS[parts[0]] * _EXCESS[parts[1]]
-    share = roundings(k) * torch.finfo(dtype).eps / 2
-    harm = math.sqrt(twins) / 2 * excess * _MARGIN / share
     x, y = (max(_GAUSSIAN_EVENNESS[count] - 0.9 / root, 0.1) for count in parts)  # of the least even lines
     gaussian = max(math.cos(math.acos(x) + math.acos(y)) / (x + y), 0.06)
 
@@ -87,21 +87,30 @@ def scheme_for(dtype: torch.dtype, parts: tuple[int, int], k: int, torch_sums_in
         return min(0.995 * math.sqrt(math.prod(moduli[:count]) / 2) - root, 0.99 * 2**63)
 
     for count in range(6, MOST_MODULI + 1 - _EXTRA_MODULI):
-        least_cosine = 2 * root * harm / limit(count)  # a line's norm may be as little as half the limit
+        # Undoing the slopes of two lines moves a 32-bit result by up to this share of itself.
+        slopes = 0 if is_wide else 2 * math.sqrt(twins * k) * max(_EXCESS[x] for x in parts) / limit(count)
+        share = roundings(k) * torch.finfo(dtype).eps / 2 - slopes
+        if share <= 0:
+            continue
+        harm = math.sqrt(twins) / 2 * _MARGIN / share
+        least_cosine = 2 * root * harm * excess / limit(count)  # a line's norm may be as little as half the limit
         error = 0.9 * math.sqrt(twins * k) / limit(count)
         if least_cosine <= gaussian and (is_wide or torch_sums_in_order or error <= _NORMWISE_ERROR):
             break
+    part_margin = root * _MARGIN / (4 * share * limit(count))
     if not is_wide:
-        return Scheme(twins, count, limit(count), max(least_cosine, _LEAST_SHARE_OF_GAUSSIAN * gaussian), 0, 0, 0)
+        least_cosine = max(least_cosine, _LEAST_SHARE_OF_GAUSSIAN * gaussian)
+        return Scheme(twins, count, limit(count), least_cosine, part_margin, 0, 0, 0)
     bits = int(math.log2(limit(count + _EXTRA_MODULI) / limit(count)))
-    return Scheme(twins, count, limit(count), least_cosine, _EXTRA_MODULI, bits, harm * 127**2 / 2**bits / limit(count))
+    harm_weight = harm * 127**2 / 2**bits / limit(count)
+    return Scheme(twins, count, limit(count), least_cosine, part_margin, _EXTRA_MODULI, bits, harm_weight)
 
 
 @functools.cache
 def table(twins: int) -> tuple[int, ...]:
-    """A Modulus (modulus.cuh) for the magnitudes, and then for each plane."""
+    """A Modulus (modulus.cuh) for each plane of magnitudes, and then for each plane of residues."""
     words = [p | round(2**37 / p) << 32 for p in (_COMPLEX if twins == 2 else _REAL) for _ in range(twins)]
-    return 0, *words, *[0] * (2 * MOST_MODULI - len(words))
+    return *[0] * MAGNITUDE_PLANES, *words, *[0] * (2 * MOST_MODULI - len(words))
 
 
 @functools.cache

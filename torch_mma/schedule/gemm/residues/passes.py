@@ -1,10 +1,10 @@
-"""The launches of csrc/gemm/residues/. An operand's `scales` are its LineRecords."""
+"""The launches of csrc/gemm/residues/. An operand's `scales` are its LineRecords, which its LineProfiles follow."""
 
 import math
 from typing import Annotated, Any, NamedTuple
 
 from ...gpu import Gpu
-from ...launch import Axis, Config, Kernel, Launch, Pointer, ceil_div, declared, double_word, float_pair
+from ...launch import Address, Axis, Config, Kernel, Launch, Pointer, ceil_div, declared, double_word, float_pair
 from .. import params
 from ..params import Repair, Track
 from ..problem import Gate, Matrix, Problem
@@ -12,12 +12,12 @@ from . import moduli
 from .moduli import Scheme
 
 CHUNK = 128  # modulus.cuh's; it divides triangle.GRAIN
-RECORD_BYTES = 16
+RECORD_BYTES, PROFILE_BYTES = 16, 32
 VERDICT_SIDE = 64  # of the tiles that pass or fail as one, which are those of the float64 kernel
 _THREADS, _SURVEYED_LINES = 256, 8
 _TURNS = 8  # a kernel that may find its gate shut has at most so many blocks for each that fits, to be soon over
 _WORK = "Work<Config, kGuard + 1>"
-_RECORDS = "const LineRecord*"
+_RECORDS, _PROFILES = "const LineRecord*", "const LineProfile*"
 
 
 @declared
@@ -27,7 +27,9 @@ class SurveyParams(NamedTuple):
     k: int
     is_k_major: int
     records: Annotated[Pointer, "LineRecord*"]
+    profiles: Annotated[Pointer, "LineProfile*"]
     over_limit: Annotated[int, "double"]
+    part_margin: Annotated[int, "alignas(8) float"]
     work: Annotated[params.Work, _WORK]
 
 
@@ -42,14 +44,27 @@ class DecideParams(NamedTuple):
 
 
 @declared
+class CheckPartsParams(NamedTuple):
+    a_profiles: Annotated[Pointer, _PROFILES]
+    b_profiles: Annotated[Pointer, _PROFILES]
+    rows: int
+    columns: int
+    state: Annotated[Pointer, "u32*"]
+    work: Annotated[params.Work, _WORK]
+
+
+@declared
 class ResiduePackParams(NamedTuple):
     source: Annotated[params.Strided, "Strided<Source>"]
     rows: int
     k: int
     row_bits: int  # two to this power of neighbouring threads take different rows
     signs: Annotated[int, "Complex<float>"]
-    records: Annotated[Pointer, _RECORDS]
+    records: Annotated[Pointer, "LineRecord*"]
+    profiles: Annotated[Address, _PROFILES]  # for magnitudes
+    lesser_plane: int
     over_limit: Annotated[int, "double"]
+    over_limit_squared: Annotated[int, "alignas(8) float"]
     target: Annotated[Pointer, "i8*"]
     pitch: int
     plane_stride: int
@@ -84,10 +99,11 @@ class RebuildParams(NamedTuple):
 class VerdictParams(NamedTuple):
     magnitudes: Annotated[Pointer, "const u8*"]
     pitch: int
+    plane_stride: int
     rows: int
     columns: int
-    a_records: Annotated[Pointer, _RECORDS]
-    b_records: Annotated[Pointer, _RECORDS]
+    a_profiles: Annotated[Pointer, _PROFILES]
+    b_profiles: Annotated[Pointer, _PROFILES]
     harm_weight: Annotated[int, "alignas(8) float"]
     verdicts: Annotated[Pointer, "u8*"]
     verdict_pitch: int
@@ -112,8 +128,18 @@ class Float64Params(NamedTuple):
 
 def survey(x: Matrix, batch: tuple[int, ...], scheme: Scheme) -> Launch:
     work = _work(Problem(_own(x, batch), x, x, x), [(x.rows, _SURVEYED_LINES, Track.ROW)])
-    arguments = SurveyParams(_strided(x), x.rows, x.columns, x.is_row_major, _records(x), _over(scheme), work)
-    shared = 24 * _THREADS
+    arguments = SurveyParams(
+        source=_strided(x),
+        rows=x.rows,
+        k=x.columns,
+        is_k_major=x.is_row_major,
+        records=_records(x),
+        profiles=_profiles(x, batch),
+        over_limit=_over(scheme),
+        part_margin=float_pair(scheme.part_margin, 0),
+        work=work,
+    )
+    shared = 64 * _THREADS
     kernel = _kernel("survey", "Survey", work, 4, Source=_source(x), kLines=_SURVEYED_LINES, kSharedBytes=shared)
     return Launch(kernel, work.items, arguments, shared)
 
@@ -122,14 +148,31 @@ def decide(problem: Problem, scheme: Scheme, state: Pointer, table: Pointer) -> 
     counts, words = tuple([x.batches(problem.batch) * x.rows for x in problem[1:3]]), moduli.table(scheme.twins)
     records = [_records(problem.a), _records(problem.b)]
     arguments = DecideParams(records, counts, float_pair(scheme.least_cosine, 0), state, table, words)
-    kernel = Kernel("gemm/residues/survey.cuh", "Decide", Config.of(kPlanes=len(words), kThreads=1024), 1024)
+    kernel = Kernel("gemm/residues/decide.cuh", "Decide", Config.of(kPlanes=len(words), kThreads=1024), 1024)
     return Launch(kernel, 1, arguments, 256)
 
 
+def check_parts(problem: Problem, state: Pointer) -> Launch:
+    rows, columns, batch, out = 32, 4, problem.batch, problem.out
+    work = _work(problem, [(out.columns, columns * _THREADS, Track.COLUMN), (out.rows, rows, Track.ROW)])
+    a, b = _profiles(problem.a, batch), _profiles(problem.b, batch)
+    kernel = _kernel("decide", "CheckParts", work, 4, kRows=rows, kColumns=columns, kThreads=_THREADS)
+    return Launch(kernel, work.items, CheckPartsParams(a, b, out.rows, out.columns, state, work))
+
+
 def pack(
-    x: Matrix, target: Matrix, batch: tuple[int, ...], scheme: Scheme, gates: tuple[Gate, Gate], gpu: Gpu
+    x: Matrix,
+    target: Matrix,
+    batch: tuple[int, ...],
+    scheme: Scheme,
+    gates: tuple[Gate, Gate],
+    gpu: Gpu,
+    lesser_plane: int = 0,
 ) -> Launch:
-    """The last batch axis of `target` runs through its planes. `gates` are this kernel's and that of uneven data."""
+    """The last batch axis of `target` runs through its planes. `gates` are this kernel's and that of uneven data.
+
+    A scheme with no moduli asks for magnitudes, and `lesser_plane` then takes each number's lesser part.
+    """
     group, plane = 8 if scheme.words * scheme.twins == 4 else 16, target.planes[0]
     lines = _THREADS * group // CHUNK
     steps = [(x.columns, CHUNK, Track.COLUMN), (x.rows, lines, Track.ROW)]
@@ -141,7 +184,10 @@ def pack(
         row_bits=0 if x.is_row_major else min(64 // x.number_bytes, 8).bit_length() - 1,
         signs=params.sign_word(x.signs),
         records=_records(x),
+        profiles=0 if scheme.even_count else _profiles(x, batch),
+        lesser_plane=lesser_plane,
         over_limit=_over(scheme),
+        over_limit_squared=float_pair(scheme.limit**-2, 0),
         target=plane.pointer,
         pitch=plane.row_stride,
         plane_stride=plane.batch_strides[-1],
@@ -198,17 +244,19 @@ def verdict(problem: Problem, magnitudes: Matrix, verdicts: Matrix, scheme: Sche
     arguments = VerdictParams(
         magnitudes=magnitudes.planes[0].pointer,
         pitch=magnitudes.planes[0].row_stride,
+        plane_stride=magnitudes.planes[0].batch_strides[-2],
         rows=out.rows,
         columns=out.columns,
-        a_records=_records(a),
-        b_records=_records(b),
+        a_profiles=_profiles(a, problem.batch),
+        b_profiles=_profiles(b, problem.batch),
         harm_weight=float_pair(scheme.harm_weight, 0),
         verdicts=verdicts.planes[0].pointer,
         verdict_pitch=verdicts.planes[0].row_stride,
         state=state,
         work=work,
     )
-    return Launch(_kernel("verdict", "Verdict", work, 4, kSide=side, kThreads=_THREADS), work.items, arguments, 4)
+    kernel = _kernel("verdict", "Verdict", work, 4, kSide=side, kThreads=_THREADS, kTwins=scheme.twins)
+    return Launch(kernel, work.items, arguments, 4)
 
 
 def float64_gemm(problem: Problem, verdicts: Matrix, twins: int, takes_all: Gate, gpu: Gpu) -> Launch:
@@ -284,6 +332,11 @@ def _own(x: Matrix, batch: tuple[int, ...]) -> tuple[int, ...]:
 def _records(x: Matrix) -> Pointer:
     assert x.scales
     return x.scales.pointer
+
+
+def _profiles(x: Matrix, batch: tuple[int, ...]) -> Pointer:
+    """Of an operand with all its lines."""
+    return _records(x).moved(RECORD_BYTES * math.prod(_own(x, batch)) * x.rows)
 
 
 def _over(scheme: Scheme) -> int:

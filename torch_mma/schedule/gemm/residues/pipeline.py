@@ -25,8 +25,8 @@ from ..params import Repair
 from ..problem import Gate, Matrix, Plane, Problem
 from ..recipe import Form
 from . import moduli, passes
-from .moduli import MOST_DEPTH, Scheme
-from .passes import CHUNK, RECORD_BYTES, VERDICT_SIDE
+from .moduli import MAGNITUDE_PLANES, MOST_DEPTH, Scheme
+from .passes import CHUNK, PROFILE_BYTES, RECORD_BYTES, VERDICT_SIDE
 
 MOST_SLICES, MOST_BATCH_AXES = 256, 20
 LEAST_SIDE = 256  # of M, N and K, for the route to be worth an estimate
@@ -34,6 +34,7 @@ _MOST_FAILURES = 0.6  # of the tiles: beyond this, float64 is the faster for all
 _LEAST_RESULTS_IN_ORDER = 2**22  # from so many on, torch has tiles enough not to cut K
 _LEAST_FLAT_PANEL = 4  # in a panel so many times as wide as high, the diagonal's triangle repays no launches of its own
 _ANY = 2**32 - 1
+_LINE_BYTES = RECORD_BYTES + PROFILE_BYTES
 _PRICES = cost.PRICES["residues"]
 
 Fallback = Callable[[Problem, Workspace], list[Launch]]
@@ -141,7 +142,7 @@ def _stages(
     head, tiling, scheme, batch, side = Workspace(), route.tiling, route.scheme, problem.batch, VERDICT_SIDE
     state, table = head.take(4), head.take(8 * len(moduli.table(scheme.twins)))
     own = [problem.a] if problem.symmetry else [problem.a, problem.b]
-    operands = [x._replace(scales=_dense(head, RECORD_BYTES, x.rows, 1, batch, x).planes[0]) for x in own]
+    operands = [x._replace(scales=_dense(head, _LINE_BYTES, x.rows, 1, batch, x).planes[0]) for x in own]
     a, b = operands[0], problem.b._replace(scales=operands[-1].scales)
     surveyed, (batches, m, n, k) = problem._replace(a=a, b=b), problem.shape
     verdicts = _dense(head, 1, ceil_div(m, side), ceil_div(n, side), batch)
@@ -149,10 +150,12 @@ def _stages(
     uneven, hopeful = Gate(state, 1, _ANY), Gate(state, 0, hopeless)
     surveys = [passes.survey(x, batch, scheme) for x in sorted(operands, key=lambda x: -x.rows)]
     yield [*surveys, passes.decide(surveyed, scheme, state, table)], head
+    if scheme.twins == 2:
+        yield [passes.check_parts(surveyed._replace(gate=Gate(state, 0, 1)), state)], head
 
     def multiply(x: Problem, first: int, end: int, at: int, gate: Gate, slice_count: int) -> Iterator[Launch]:
         """A conjugate's twins are the number's own, swapped. No one stride does that, so each twin has a launch."""
-        step = 2 if problem.symmetry < 0 and at > 0 else 1  # magnitudes come first, and have no twins
+        step = 2 if problem.symmetry < 0 and at > 0 else 1  # magnitudes come first, and have no signs
         for twin in range(step):
             swapped = x._replace(b=_moved(x.b, (step - 1 - 2 * twin) * x.b.planes[0].batch_strides[-1]))
             main = _in_pairs(swapped, range(first + twin, end, step), table.moved(8 * at), slice_count)
@@ -162,12 +165,16 @@ def _stages(
         # Any of the terms give a lower bound, so one slice of K will do.
         depth = min(k, MOST_DEPTH)
         short = surveyed._replace(a=a._replace(columns=depth), b=b._replace(columns=depth))
-        sizes = _planes_of(short, 1, workspace := head.rest(), 1)._replace(symmetry=0)  # each tile gets a verdict
+        if scheme.twins == 2:  # A's lesser parts meet B's greater ones, so the two cannot share their planes
+            short = short._replace(symmetry=0)
+        # Each tile gets a verdict, also above the diagonal.
+        sizes = _planes_of(short, scheme.twins, workspace := head.rest(), 1)._replace(symmetry=0)
+        pairs = [(short.a, sizes.a)] if short.symmetry else [(short.a, sizes.a), (short.b, sizes.b)]
         stage = [
-            passes.pack(x, y, batch, scheme._replace(even_count=0), (uneven, uneven), gpu)
-            for x, y in zip(short[1:3], sizes[1:3][: len(own)])
+            passes.pack(x, y, batch, scheme._replace(even_count=0), (uneven, uneven), gpu, lesser_plane)
+            for lesser_plane, (x, y) in enumerate(pairs)
         ]
-        stage += multiply(sizes, 0, 1, 0, uneven, 1)
+        stage += multiply(sizes, 0, scheme.twins, 0, uneven, 1)
         yield [*stage, passes.verdict(surveyed._replace(gate=uneven), sizes.out, verdicts, scheme, state)], workspace
 
     count, extra, cuts = scheme.twins * scheme.even_count, scheme.twins * scheme.extra_count, route.options.split_k
@@ -180,9 +187,9 @@ def _stages(
             planes = _planes_of(panel, count + extra, workspace := head.rest(), cuts, m < n, extra)
             pairs = [(panel.b, planes.b), (panel.a, planes.a)][:: -1 if m < n else 1][i > 0 :]
         stage = [passes.pack(x, y, batch, scheme, (hopeful, uneven), gpu) for x, y in pairs]
-        stage += multiply(planes, 0, count, 1, hopeful, cuts)
+        stage += multiply(planes, 0, count, MAGNITUDE_PLANES, hopeful, cuts)
         if extra:
-            stage += multiply(planes, count, count + extra, 1 + count, Gate(state, 1, hopeless), cuts)
+            stage += multiply(planes, count, count + extra, MAGNITUDE_PLANES + count, Gate(state, 1, hopeless), cuts)
         part = _moved(verdicts, top // side * verdicts.columns + left // side)
         yield [*stage, passes.rebuild(panel, planes.out, cuts, sign, part, scheme, uneven, gpu)], workspace
 
@@ -209,7 +216,7 @@ def _bytes(problem: Problem, route: Residues) -> tuple[int, int, int]:
     (batches, m, n, k), planes = problem.shape, route.scheme.twins * len(route.scheme.moduli)
     whole, cut = (problem.a, problem.b) if m < n else (problem.b, problem.a)
     depth, rows = round_up(k, CHUNK), round_up(whole.rows, CHUNK)
-    head = 4096 + batches * (RECORD_BYTES * (m + n) + ceil_div(m, VERDICT_SIDE) * ceil_div(n, VERDICT_SIDE))
+    head = 4096 + batches * (_LINE_BYTES * (m + n) + ceil_div(m, VERDICT_SIDE) * ceil_div(n, VERDICT_SIDE))
     line = 0 if problem.symmetry else cut.batches(problem.batch) * depth
     each = planes * (line + batches * route.options.split_k * rows)
     if not problem.symmetry:
