@@ -17,7 +17,7 @@ from bench.matrices import gaussian
 from torch_mma import MacroType, MmaBuilder, MmaOptions
 from torch_mma._torch.product import Product
 from torch_mma.schedule.gemm import search
-from torch_mma.schedule.gemm.residues import moduli, pipeline
+from torch_mma.schedule.gemm.residues import moduli, pipeline, uneven
 from torch_mma.schedule.gpu import MIB
 
 F32, C64, F64, C128 = torch.float32, torch.complex64, torch.float64, torch.complex128
@@ -47,14 +47,15 @@ def used(result, a, b, alpha=1, addend=None):
 
 
 def state_after(target, a, b, options):
-    """The result, between guard bytes, and the word that steered it: 0 for even data, else 1 + the failed tiles."""
+    """The result, between guard bytes, and the state: 0 for even data, else 1 + the tiles that failed or were skipped."""
     product, full = Product(a, b, options=options), torch.full
     plan, buffers = guards.plan_of(product, target.gpu), []
     keeping = mock.patch.object(torch, "full", lambda *x, **y: buffers.append(full(*x, **y)) or buffers[-1])
     with guards.guarding(target) as replay, keeping:
         result, is_intact = replay(product, plan)
     assert is_intact
-    return result, int(buffers[1][guards.GUARD_BYTES :][:4].view(torch.int32))
+    state = int(buffers[1][guards.GUARD_BYTES :][:4].view(torch.int32))
+    return result, state and 1 + (state - 1) / uneven.TILE_WORK
 
 
 @pytest.mark.parametrize("twins, factors", [(1, moduli._REAL), (2, moduli._COMPLEX)])
@@ -161,7 +162,7 @@ def test_uneven_data(target, options, dtype):
 def test_only_failed_tiles_take_float64(target, dtype):
     a, b = gaussians(target, dtype, (140, 260, 136))
     a[-1, 3], b[3, -1] = 2.0**70, 0
-    a[-1, 4:], b[3, :-1] = a[-1, 4:], 3
+    b[3, :-1] = 3 + 3j if dtype.is_complex else 3
     result, state = state_after(target, a, b, HOPPER)
     assert state == 2 and used(result, a, b) <= 1
 

@@ -45,10 +45,15 @@ void mma_m16n8k8(float* d, const u32* a, const u32* b) {
   emulator::mma_m16n8(d, a, b, emulator::Format::kHalf, 1);
 }
 
-template <int kArch = kTargetArch>
-void mma_m16n8k8(double* d, const double* a, const double* b) {
+template <int kDepth, int kArch = kTargetArch>
+void mma_m16n8(double* d, const double* a, const double* b) {
   static_assert(kArch >= 80, "float64 on tensor cores needs sm_80");
-  emulator::mma_m16n8(d, a, b, emulator::Format::kDouble, 2);
+  if constexpr (kDepth == 4) {
+    const double padded_a[4] = {a[0], a[1]}, padded_b[2] = {b[0]};
+    emulator::mma_m16n8(d, padded_a, padded_b, emulator::Format::kDouble, 2);
+  } else {
+    for (int i = 0; i < kDepth / 8; i++) emulator::mma_m16n8(d, a + 4 * i, b + 2 * i, emulator::Format::kDouble, 2);
+  }
 }
 
 template <bool kKMajorA, bool kKMajorB>

@@ -61,19 +61,30 @@ TORCH_MMA_DEVICE void mma_m16n8k8_tf32(float* d, const u32* a, const u32* b) {
   TORCH_MMA_M16N8("m16n8k8.row.col.f32.tf32.tf32.f32", "+f", "r");
 }
 
-// The same layout in float64. Before sm_90 it takes four instructions of 8x8x4.
-template <int kArch = kTargetArch>
-TORCH_MMA_DEVICE void mma_m16n8k8(double* d, const double* a, const double* b) {
+// float64, with kDepth of 4, 8 or 16. a: rows g, g + 8 at k = t, then at t + 4, and so on. b: column g at the same k.
+// Before sm_90 it takes instructions of 8x8x4.
+template <int kDepth, int kArch = kTargetArch>
+TORCH_MMA_DEVICE void mma_m16n8(double* d, const double* a, const double* b) {
   static_assert(kArch >= 80, "float64 on tensor cores needs sm_80");
-  if constexpr (kArch >= 90) {
-    TORCH_MMA_M16N8("m16n8k8.row.col.f64.f64.f64.f64", "+d", "d");
-  } else {
+  if constexpr (kArch < 90) {
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
+    for (int i = 0; i < kDepth / 2; i++) {
       asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
           : "+d"(d[i % 2 * 2]), "+d"(d[i % 2 * 2 + 1])
           : "d"(a[i]), "d"(b[i / 2]));
     }
+  } else if constexpr (kDepth == 4) {
+    asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
+        : "d"(a[0]), "d"(a[1]), "d"(b[0]));
+  } else if constexpr (kDepth == 8) {
+    TORCH_MMA_M16N8("m16n8k8.row.col.f64.f64.f64.f64", "+d", "d");
+  } else {
+    asm("mma.sync.aligned.m16n8k16.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7, %8, %9, %10, %11}, "
+        "{%12, %13, %14, %15}, {%0, %1, %2, %3};"
+        : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
+        : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(a[4]), "d"(a[5]), "d"(a[6]), "d"(a[7]), "d"(b[0]), "d"(b[1]),
+          "d"(b[2]), "d"(b[3]));
   }
 }
 #undef TORCH_MMA_M16N8

@@ -1,28 +1,33 @@
-// The tiles of a 64-bit product that residues cannot hold, by mma.sync in float64.
+// The tiles of a 64-bit product that residues do not compute, by mma.sync in float64. Each sums only its span of K.
 #pragma once
 
-#include <gemm/algebra.cuh>
-#include <gemm/epilogue.cuh>
-#include <gemm/macros.cuh>
+#include <gemm/residues/float64_tile.cuh>
+#include <gemm/residues/float64_warp.cuh>
 #include <ptx/barrier.cuh>
 
 namespace torch_mma {
 
 template <class Config>
 struct Float64Gemm {
-  using Math = AlgebraOf<Config>;
-  using Macro = M16N8Shape<8, 8>;
-  static constexpr int kSide = Config::kSide, kDepth = Config::kDepth, kStages = Config::kStages;
-  static constexpr int kWarpsN = kSide / Config::kWarpN, kThreads = kSide / Config::kWarpM * kWarpsN * kWarpSize;
-  static constexpr int kRepeatM = Config::kWarpM / Macro::kM, kRepeatN = Config::kWarpN / Macro::kN;
-  using Accumulators = double[Math::kParts][kRepeatM][kRepeatN][Macro::kOutputs];
-  template <class Source>
-  using Copy = TileCopy<Source, kSide, kDepth, kThreads, 1>;
+  using Warp = Float64Warp<Config>;
+  using A = typename Config::A;
+  using B = typename Config::B;
+  static constexpr int kHeight = Config::kHeight, kWidth = Config::kWidth;
+  static constexpr int kDepth = Config::kDepth, kStages = Config::kStages, kSlices = kDepth / Warp::kK;
+  static constexpr int kWarpsN = kWidth / Config::kWarpN, kWarps = kHeight / Config::kWarpM * kWarpsN;
+  static constexpr int kThreads = kWarps * kWarpSize;
+  static_assert(kSlices % 2 == 0, "two sets of fragments take turns");
 
   struct Stage {
-    double a[Copy<typename Config::A>::kElements], b[Copy<typename Config::B>::kElements];
+    Float64Tile<A, kHeight, kDepth> a;
+    Float64Tile<B, kWidth, kDepth> b;
   };
-  static_assert(kStages * sizeof(Stage) == Config::kSharedBytes, "the scheduler must know the shared memory's size");
+  struct Shared {
+    Stage stages[kStages];
+    u32 item;
+    alignas(16) u32 totals[Config::kSharesTotals ? kThreads * Warp::kSums : 4];
+  };
+  static_assert(sizeof(Shared) == Config::kSharedBytes, "the scheduler must know the shared memory's size");
 
   struct Params {
     TORCH_MMA_FIELDS(Float64Params);
@@ -30,110 +35,128 @@ struct Float64Gemm {
 
   static TORCH_MMA_DEVICE void run(const Params& params) {
     if (!params.work.gate.is_open()) return;
-#pragma unroll 1
-    for (u32 item = ptx::block_index(); item < params.work.items; item += ptx::block_count()) {
+    Shared& shared = *reinterpret_cast<Shared*>(ptx::shared_memory());
+    for (;;) {
+      if (ptx::thread_index() == 0) shared.item = claim(params);
+      ptx::sync_block();
+      const u32 item = shared.item;
+      if (item == params.work.items) return;
       const Tile tile = params.order.tile(params.work, item);
-      const int matrix = item / u32(params.order.tiles.value), pitch = params.verdict_pitch;
-      const u8* verdict = params.verdicts + matrix * params.verdict_stride + tile.row * pitch + tile.column;
-      if (params.takes_all.is_open() || ptx::load(verdict)) compute(params, tile);
+      const Span span = ptx::load(params.spans + index_of(params, item, tile));
+      typename Warp::Sums sums = {};
+      if (A::kInterleaved && B::kInterleaved || int(params.a.is_aligned) && int(params.b.is_aligned)) {
+        multiply<true>(sums, params, tile, span, shared);
+      } else {
+        multiply<false>(sums, params, tile, span, shared);
+      }
+      write(sums, params.epilogue, tile);
     }
   }
 
  private:
-  static TORCH_MMA_DEVICE void compute(const Params& params, const Tile& tile) {
-    ptx::sync_block();  // the tile before may still be read from the stages
-    const int warp = ptx::thread_index() / kWarpSize;
-    const Position within = {warp / kWarpsN * Config::kWarpM, warp % kWarpsN * Config::kWarpN};
-    const int top = tile.row * kSide, left = tile.column * kSide;
-    Copy<typename Config::A> a(params.a.from(tile.place.offset + kA, top), params.epilogue.rows - top, 0);
-    Copy<typename Config::B> b(params.b.from(tile.place.offset + kB, left), params.epilogue.columns - left, 0);
-    Stage* stages = reinterpret_cast<Stage*>(ptx::shared_memory());
-    int depth = params.k, stage = 0;  // what is left to copy, and the stage to multiply
-    const auto copy = [&](Stage& target) {
-      if (depth > 0) a.copy_async(target.a, depth), b.copy_async(target.b, depth);
-      ptx::cp_async_commit();
-      depth -= kDepth;
+  // Among the verdicts and the spans.
+  static TORCH_MMA_DEVICE i64 index_of(const Params& params, u32 item, const Tile& tile) {
+    const u32 matrix = item / u32(params.order.tiles.value);
+    return matrix * params.verdict_stride + tile.row * params.verdict_pitch + tile.column;
+  }
+
+  // The next tile that no block has taken, or else their number. Tickets go through the tiles twice: first for the long
+  // spans, so that the blocks end together.
+  static TORCH_MMA_DEVICE u32 claim(const Params& params) {
+    const u32 items = params.work.items;
+    const bool takes_all = params.takes_all.is_open();
+    for (u32 ticket; (ticket = ptx::atomic_add(params.tickets, 1)) < 2 * items;) {
+      const u32 item = ticket < items ? ticket : ticket - items;
+      const i64 index = index_of(params, item, params.order.tile(params.work, item));
+      const Span span = ptx::load(params.spans + index);
+      const bool has_failed = ptx::load(params.verdicts + index), is_long = span.end - span.first > int(params.k) / 2;
+      if ((takes_all || has_failed) && is_long == (ticket < items)) return item;
+    }
+    return items;
+  }
+
+  // A warp's first row and column within the tile.
+  static TORCH_MMA_DEVICE Coordinates<int> corner() {
+    const u32 warp = u32(ptx::thread_index()) / kWarpSize;
+    return {int(warp / kWarpsN * Config::kWarpM), int(warp % kWarpsN * Config::kWarpN)};
+  }
+
+  static TORCH_MMA_DEVICE auto totals_in(Shared& shared) {
+    if constexpr (Config::kSharesTotals) {
+      return SharedTotals<Warp::kSums, kThreads>(shared.totals);
+    } else {
+      return RegisterTotals<Warp::kSums>();
+    }
+  }
+
+  template <bool kAligned>
+  static TORCH_MMA_DEVICE void multiply(typename Warp::Sums& sums, const Params& params, const Tile& tile, Span span,
+                                        Shared& shared) {
+    const int top = tile.row * kHeight, left = tile.column * kWidth, first = span.first / kDepth * kDepth;
+    Float64Copy<A, kHeight, kDepth, kThreads> a(params.a.from(tile.place.offset + kA, top), params.epilogue.rows - top,
+                                                first);
+    Float64Copy<B, kWidth, kDepth, kThreads> b(params.b.from(tile.place.offset + kB, left),
+                                               params.epilogue.columns - left, first);
+    int depth = span.end - first;  // that is left to copy
+    const auto copy = [&](Stage& target, int portion, int count) {
+      a.template start<kAligned>(target.a, depth, portion, count);
+      b.template start<kAligned>(target.b, depth, portion, count);
+      if (portion == count - 1) ptx::cp_async_commit(), depth -= kDepth;
     };
 #pragma unroll 1
-    for (int i = 0; i < kStages - 1; i++) copy(stages[i]);
-    // Summing in runs keeps the worst error near the square root of K.
-    Accumulators totals = {}, sums = {};
+    for (int i = 0; i < kStages - 1; i++) copy(shared.stages[i], 0, 1);
+    auto totals = totals_in(shared);
+    ptx::cp_async_wait<kStages - 2>();
+    ptx::sync_block();
+
+    // Each slice's fragments are read during the products of the one before, also across a step's barrier.
+    typename Warp::Fragments fragments[2];
+    Stage *stage = shared.stages, *free = shared.stages + kStages - 1;
+    Warp::read(fragments[0], stage->a, stage->b, corner(), 0);
+    // The warps end their runs in different steps, so that some always feed the tensor cores.
+    int run = int(params.work.run_steps) - ptx::thread_index() / kWarpSize * int(params.work.run_steps) / kWarps;
 #pragma unroll 1
-    for (int steps = tile.steps; steps > 0; steps -= params.work.run_steps) {
-      for_each_step<false>(sums, smaller(steps, int(params.work.run_steps)), 0, [&] {
-        ptx::cp_async_wait<kStages - 2>();
-        ptx::sync_block();
+    while (depth > (1 - kStages) * kDepth) {
+      if (run-- == 0) {
+        totals.add_run(sums, int(params.is_compensated));
+        run = int(params.work.run_steps) - 1;
+      }
 #pragma unroll
-        for (int k = 0; k < kDepth; k += Macro::kK) {
-          multiply(sums, stages[stage], within, k, params.work.imaginary_sign);
-          if (k == 0) copy(stages[(stage ? stage : kStages) - 1]);  // behind products that keep the tensor cores busy
+      for (int slice = 0; slice < kSlices; slice++) {
+        if (slice == kSlices - 1) {
+          ptx::cp_async_wait<kStages - 2>();
+          ptx::sync_block();
+          free = stage;
+          stage = stage == shared.stages + kStages - 1 ? shared.stages : stage + 1;
         }
-        stage = stage + 1 == kStages ? 0 : stage + 1;
-      });
-      int(params.is_compensated) ? add_run<true>(totals, sums) : add_run<false>(totals, sums);
-    }
-    write(totals, params.epilogue, tile.place, top + within.row, left + within.column);
-  }
-
-  template <bool kCompensates>
-  static TORCH_MMA_DEVICE void add_run(Accumulators& totals, Accumulators& sums) {
-#pragma unroll
-    for (int i = 0; i < sizeof(sums) / sizeof(double); i++) {
-      add_piece(reinterpret_cast<double*>(totals)[i], reinterpret_cast<double*>(sums)[i], kCompensates);
-    }
-  }
-
-  // A lane's numbers of one macro's operand: 16 rows of A, or 8 of B.
-  template <class Source, int kCount>
-  static TORCH_MMA_DEVICE void read(double (&x)[Source::kPlanes][kCount], const double* tile, int row, int k) {
-    using Layout = SharedTile<Source, kSide, kDepth>;
-#pragma unroll
-    for (int i = 0; i < kCount; i++) {
-      const int offset = Layout::offset_of(row + lane() / 4, k + lane() % 4) +
-                         Layout::offset_of(i % (kCount / 2) * 8, i / (kCount / 2) * 4);
-#pragma unroll
-      for (int plane = 0; plane < Source::kPlanes; plane += Layout::kWidth) {
-        const auto number = ptx::load(
-            reinterpret_cast<const Vector<double, Layout::kWidth>*>(tile + plane * Layout::kElements + offset));
-        x[plane][i] = number[0], x[plane + Layout::kWidth - 1][i] = number[Layout::kWidth - 1];
+        Warp::read(fragments[(slice + 1) % 2], stage->a, stage->b, corner(), (slice + 1) % kSlices * Warp::kK);
+        if (slice < kSlices - 1) copy(*free, slice, kSlices - 1);
+        Warp::multiply(sums, fragments[slice % 2], params.work.imaginary_sign);
       }
     }
+    ptx::cp_async_wait<0>();  // zeros past the span's end are still on their way to the stages
+    totals.finish(sums);
   }
 
-  static TORCH_MMA_DEVICE void multiply(Accumulators& sums, const Stage& stage, Position within, int k, u32 sign) {
-    double b[kRepeatN][Config::B::kPlanes][2];
+  // A row of instructions at a time, so that the loads of an addend go out together.
+  static TORCH_MMA_DEVICE void write(const typename Warp::Sums& sums, const Epilogue<typename Config::Out>& epilogue,
+                                     const Tile& tile) {
+    constexpr int kCount = Warp::kRepeatN * Warp::kResults;
+    const int top = tile.row * kHeight + corner().row, left = tile.column * kWidth + corner().column;
+    const auto target = epilogue.corner(tile.place, top, left);
 #pragma unroll
-    for (int n = 0; n < kRepeatN; n++) read<typename Config::B>(b[n], stage.b, within.column + n * Macro::kN, k);
+    for (int m = 0; m < Warp::kRepeatM; m++) {
+      const auto place = [&](int i) { return Warp::place(m, i / Warp::kResults, i % Warp::kResults); };
+      Complex<double> results[kCount];
 #pragma unroll
-    for (int m = 0; m < kRepeatM; m++) {
-      double a[Config::A::kPlanes][4];
-      read<typename Config::A>(a, stage.a, within.row + m * Macro::kM, k);
+      for (int i = 0; i < kCount; i++) results[i] = Warp::result(sums, m, i / Warp::kResults, i % Warp::kResults);
+      epilogue.finish(results, tile.place,
+                      [&](int i) { return Coordinates<int>{top + place(i).row, left + place(i).column}; });
 #pragma unroll
-      for (int i = 0; i < Math::kTerms * Math::kSums; i++) {
-        const int term = i / Math::kSums, sum = i % Math::kSums;
-        double signed_a[4];
-#pragma unroll
-        for (int j = 0; j < 4; j++) {
-          const double x = flipped(a[Math::plane_a(sum, term)][j], term * sign);
-          signed_a[j] = Math::sign(sum, term) < 0 ? -x : x;
-        }
-#pragma unroll
-        for (int n = 0; n < kRepeatN; n++) ptx::mma_m16n8k8(sums[sum][m][n], signed_a, b[n][Math::plane_b(sum, term)]);
+      for (int i = 0; i < kCount; i++) {
+        const auto [down, across] = place(i);
+        epilogue.template store<1>(results + i, target, down, across, down < target.rows && across < target.columns);
       }
-    }
-  }
-
-  static TORCH_MMA_DEVICE void write(const Accumulators& sums, const Epilogue<typename Config::Out>& epilogue,
-                                     const Place& place, int top, int left) {
-    const auto corner = epilogue.corner(place, top, left);
-#pragma unroll
-    for (int i = 0; i < kRepeatM * kRepeatN * Macro::kOutputs; i++) {
-      const int m = i / (kRepeatN * Macro::kOutputs), n = i / Macro::kOutputs % kRepeatN, j = i % Macro::kOutputs;
-      const int down = m * Macro::kM + Macro::output(j).row,
-                across = n * Macro::kN + Macro::output(j & 2).column + j % 2;
-      Complex<double> result[] = {Math::template result<Math::kParts>([&](int part) { return sums[part][m][n][j]; })};
-      epilogue.finish(result, place, [&](int) { return Coordinates<int>{top + down, left + across}; });
-      epilogue.template store<1>(result, corner, down, across, down < corner.rows && across < corner.columns);
     }
   }
 };

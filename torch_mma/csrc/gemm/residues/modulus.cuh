@@ -5,7 +5,7 @@
 //
 //   survey.cuh        measures each line
 //   decide.cuh        decides whether the data is even enough for the rounding to be harmless
-//   verdict.cuh       looks at each element of uneven 64-bit data, before the products run
+//   verdict.cuh       chooses, for each tile of uneven 64-bit data, between residues and float64
 //   residue_pack.cuh  writes a plane of int8 for each modulus and twin
 //   (a main loop)     multiplies the planes as a batch, and reduces each sum to a byte
 //   rebuild.cuh       finds c by the Chinese remainder theorem, and runs the epilogue

@@ -90,7 +90,7 @@ struct Rebuild {
       for (int i = 0; i < kColumns; i++) {
         // A failed tile is left alone, since the addend that its own kernel needs may be the result itself.
         const u8* verdict =
-            params.verdicts + place[kB] + row / Config::kSide * params.verdict_pitch + column(i) / Config::kSide;
+            params.verdicts + place[kB] + row / Config::kHeight * params.verdict_pitch + column(i) / Config::kWidth;
         const bool is_wanted = i * kWarpSize < corner.columns && !(kUneven && ptx::load(verdict));
         epilogue.template store<1>(results + i, corner, 0, i * kWarpSize, is_wanted);
       }

@@ -1,63 +1,148 @@
-// For 64-bit data that is not even. An int8 product of magnitudes, rounded down, has given a lower bound of each
-// element's (|A||B|)_ij. A tile fails if rounding may harm one of its elements by more than the allowed share of that.
+// For 64-bit data that is not even: which tiles go to the float64 kernel, and whether residues are worth running at
+// all.
 //
-// A complex product has two. With m the greater part of a number and s the lesser, both the real and the imaginary part
-// of a term have magnitudes of at least s m' + m s'.
+// Work counts in `tile_work`ths of a tile that sums all of K. The state adds up what residues cannot save: the work
+// that the float64 kernel skips, and the work that it must do anyway. Once that is too much, it takes every tile.
 #pragma once
 
 #include <gemm/residues/line.cuh>
-#include <gemm/tile_order.cuh>
+#include <primitives/warp.cuh>
 #include <ptx/barrier.cuh>
 
 namespace torch_mma {
 
-// The kA track moves through the product of magnitudes, and the kB track through the verdicts.
+// What the two kernels share. The kB track moves through the verdicts and the spans, of which each tile has one.
+template <class Config>
+struct TileCheck {
+  TORCH_MMA_FIELDS(TileCheck);
+
+  template <class Place>
+  TORCH_MMA_DEVICE i64 index_of(const Place& place) const {
+    return place[kB] + u32(place[kRow]) / Config::kHeight * verdict_pitch + u32(place[kColumn]) / Config::kWidth;
+  }
+  // Lines past the edge repeat the last.
+  template <class Place>
+  TORCH_MMA_DEVICE int row(const Place& place, int i) const {
+    return smaller(int(place[kRow]) + i, int(rows) - 1);
+  }
+  template <class Place>
+  TORCH_MMA_DEVICE int column(const Place& place, int j) const {
+    return smaller(int(place[kColumn]) + j, int(columns) - 1);
+  }
+  TORCH_MMA_DEVICE u32 work_in(Span span) const { return ((span.end - span.first) * tile_work + k - 1) / k; }
+};
+
+// From the records alone. A tile's span is the stretch of K in which both its rows and its columns have nonzeros. A
+// tile with a line that is not finite fails, and spans all of K, since such a number times zero is NaN.
+template <class Config>
+struct FindSpans {
+  struct Params {
+    TORCH_MMA_FIELDS(FindSpansParams);
+  };
+
+  // A warp takes a tile.
+  static TORCH_MMA_DEVICE void run(const Params& params) {
+    constexpr int kWarps = Config::kThreads / kWarpSize;
+    if (!params.work.gate.is_open()) return;
+    const TileCheck<Config>& tiles = params.tiles;
+    const u32 first = ptx::block_index() * kWarps + ptx::thread_index() / kWarpSize;
+    u32 unsaved = 0;
+#pragma unroll 1
+    for (u32 item = first; item < params.work.items; item += ptx::block_count() * kWarps) {
+      const auto place = params.work.template locate<u32>(item);
+      bool has_misfit = false;
+      const Span a = hull_of<Config::kHeight>(
+          has_misfit, [&](int i) { return tiles.a_profiles + place[kScaleA] + tiles.row(place, i); });
+      const Span b = hull_of<Config::kWidth>(
+          has_misfit, [&](int j) { return tiles.b_profiles + place[kScaleB] + tiles.column(place, j); });
+      const bool fails = ptx::ballot(has_misfit);
+      Span span = fails ? Span{0, int(tiles.k)} : overlap(a, b);
+      if (span.first >= span.end) span = {0, 0};
+      unsaved += tiles.tile_work - (fails ? 0 : tiles.work_in(span));
+      if (ptx::lane_index() > 0) continue;
+      ptx::store(tiles.spans + tiles.index_of(place), span);
+      ptx::store(tiles.verdicts + tiles.index_of(place), u8{fails});
+    }
+    if (ptx::lane_index() > 0) return;
+    if (unsaved) ptx::atomic_add(tiles.state, unsaved);
+    if (first == 0) ptx::store(params.tickets, 0u);
+  }
+
+ private:
+  template <int kLines, class Profile>
+  static TORCH_MMA_DEVICE Span hull_of(bool& has_misfit, Profile profile) {
+    Span span = {kNowhere, 0};
+#pragma unroll
+    for (int i = 0; i < kLines; i += kWarpSize) {
+      const Extent line = ptx::load(&profile(i + ptx::lane_index())->extent);
+      span = hull(span, line.span);
+      has_misfit |= !is_finite(line.mass);
+    }
+    return {warp_reduce<Min>(span.first), warp_reduce<Max>(span.end)};
+  }
+};
+
+// An int8 product of magnitudes, rounded down, has given a lower bound of each element's (|A||B|)_ij. A tile fails if
+// rounding may harm one of its elements by more than the allowed share of that. The kA track moves through the product.
+//
+// A complex product has two. With m the greater part of a number and s the lesser, both the real and the imaginary part
+// of a term have magnitudes of at least s m' + m s'.
 template <class Config>
 struct Verdict {
-  static constexpr int kSide = Config::kSide, kRowsAtOnce = Config::kThreads / kSide;
-
   struct Params {
     TORCH_MMA_FIELDS(VerdictParams);
   };
 
+  // A block takes a tile.
   static TORCH_MMA_DEVICE void run(const Params& params) {
     if (!params.work.gate.is_open()) return;
-    const int thread = ptx::thread_index();
-    const auto place = params.work.template locate<u32>(ptx::block_index());
-    const int top = place[kRow], left = place[kColumn],
-              column = smaller(left + thread % kSide, int(params.columns) - 1);
-    const LineProfile& b_profile = params.b_profiles[place[kScaleB] + column];
+    const TileCheck<Config>& tiles = params.tiles;
+    const bool leads = ptx::thread_index() == 0;
+    u32* shared = reinterpret_cast<u32*>(ptx::shared_memory());
+    u32 &is_open = shared[0], &failures = shared[1];
+#pragma unroll 1
+    for (u32 item = ptx::block_index(); item < params.work.items; item += ptx::block_count()) {
+      const auto place = params.work.template locate<u32>(item);
+      const i64 index = tiles.index_of(place);
+      // Other blocks add to the state meanwhile, so one thread reads it for all.
+      if (leads) is_open = params.hopeful.is_open(), failures = 0;
+      ptx::sync_block();
+      if (!is_open) return;
+      if (is_harmed(params, place)) ptx::atomic_or(&failures, 1);
+      ptx::sync_block();
+      if (!leads || !failures || ptx::load(tiles.verdicts + index)) continue;
+      ptx::store(tiles.verdicts + index, u8{1});
+      ptx::atomic_add(tiles.state, tiles.work_in(ptx::load(tiles.spans + index)));
+    }
+  }
+
+ private:
+  // Any of this thread's elements, which lie in one column.
+  template <class Place>
+  static TORCH_MMA_DEVICE bool is_harmed(const Params& params, const Place& place) {
+    const TileCheck<Config>& tiles = params.tiles;
+    const int thread = ptx::thread_index(), column = tiles.column(place, thread % Config::kWidth);
+    const LineProfile& b_profile = tiles.b_profiles[place[kScaleB] + column];
     const Extent b = ptx::load(&b_profile.extent);
     const bool is_b_pure = ptx::load(&b_profile.parts).is_pure();
     bool fails = false;
-#pragma unroll 8
-    for (int i = thread / kSide; i < kSide; i += kRowsAtOnce) {
-      const int row = smaller(top + i, int(params.rows) - 1);
-      const LineProfile& a_profile = params.a_profiles[place[kScaleA] + row];
+#pragma unroll 4
+    for (int i = 0; i < Config::kHeight; i += Config::kThreads / Config::kWidth) {
+      const int row = tiles.row(place, i + thread / Config::kWidth);
+      const LineProfile& a_profile = tiles.a_profiles[place[kScaleA] + row];
       const Extent a = ptx::load(&a_profile.extent);
       const u8* sum = params.magnitudes + place[kA] + line_position(row) * params.pitch + line_position(column);
       float terms = Modulus::magnitude(ptx::load(sum));
       if constexpr (Config::kTwins == 2) {
-        const bool is_pure = is_b_pure || ptx::load(&a_profile.parts).is_pure();
+        const bool is_pure = is_b_pure | ptx::load(&a_profile.parts).is_pure();
         terms = complex_terms(terms, Modulus::magnitude(ptx::load(sum + params.plane_stride)), is_pure);
       }
-      // Lines whose nonzeros never meet do no harm, unless one has a NaN.
-      const Span shared = overlap(a.span, b.span);
-      const float harm = (a.mass + b.mass) * (shared.first < shared.end ? params.harm_weight : 0);
-      fails |= !(harm <= terms * a.peak * b.peak);
+      const Span both = overlap(a.span, b.span);  // lines whose nonzeros never meet do no harm
+      fails |= both.first < both.end && (a.mass + b.mass) * params.harm_weight > terms * a.peak * b.peak;
     }
-
-    u32& failures = *reinterpret_cast<u32*>(ptx::shared_memory());
-    if (thread == 0) failures = 0;
-    ptx::sync_block();
-    if (fails) ptx::atomic_or(&failures, 1);
-    ptx::sync_block();
-    if (thread > 0) return;
-    ptx::store(params.verdicts + place[kB] + top / kSide * params.verdict_pitch + left / kSide, u8(failures));
-    if (failures) ptx::atomic_add(params.state, 1);
+    return fails;
   }
 
- private:
   // If a line is pure, the greater sum is m m', which bounds the moduli's terms. The other bounds each part's, whose
   // share is twice as large.
   static TORCH_MMA_DEVICE float complex_terms(float x, float y, bool is_pure) {

@@ -1,7 +1,9 @@
 """Strings together a product by residues, and estimates it.
 
-One word of the workspace, the state, steers every launch: it is 0 if the data is even, and otherwise 1 plus the number
-of tiles that have failed. The smaller operand is packed once, and the other in panels that keep the workspace small.
+One word of the workspace, the state, steers every launch: it is 0 if the data is even, and otherwise 1 plus the work
+that residues cannot save the float64 kernel (verdict.cuh).
+
+The smaller operand is packed once, and the other in panels that keep the workspace small.
 A symmetric product has one operand, and its panels are blocks of the lower triangle.
 """
 
@@ -24,13 +26,15 @@ from ..kernels import family_of
 from ..params import Repair
 from ..problem import Gate, Matrix, Plane, Problem
 from ..recipe import Form
-from . import moduli, passes
+from . import moduli, passes, uneven
 from .moduli import MAGNITUDE_PLANES, MOST_DEPTH, Scheme
-from .passes import CHUNK, PROFILE_BYTES, RECORD_BYTES, VERDICT_SIDE
+from .passes import CHUNK, PROFILE_BYTES, RECORD_BYTES
+from .uneven import SPAN_BYTES, Tiles
 
 MOST_SLICES, MOST_BATCH_AXES = 256, 20
 LEAST_SIDE = 256  # of M, N and K, for the route to be worth an estimate
-_MOST_FAILURES = 0.6  # of the tiles: beyond this, float64 is the faster for all of them
+_MOST_SHARE_OF_FLOAT64 = 0.9  # residues that are slower still were forced, and so should run
+_LEAST_TILE = min(side for x in passes.FLOAT64_TILINGS.values() for tiling in x for side in tiling.tile)
 _LEAST_RESULTS_IN_ORDER = 2**22  # from so many on, torch has tiles enough not to cut K
 _LEAST_FLAT_PANEL = 4  # in a panel so many times as wide as high, the diagonal's triangle repays no launches of its own
 _ANY = 2**32 - 1
@@ -97,11 +101,8 @@ def offer(problem: Problem, form: Form, gpu: Gpu, to_beat: float) -> Offer | Non
     if len(problem.batch) > MOST_BATCH_AXES or k > MOST_DEPTH * (1 if form.closed else MOST_SLICES):
         return None
     route = forced(default_options(gpu), problem, gpu)
-    planes, depth = route.scheme.twins * route.scheme.even_count, round_up(k, CHUNK)
-    lines = sum(x.batches(problem.batch) * x.rows for x in problem[1:3])
-    inputs, results = problem.a.bytes(problem.batch) + problem.b.bytes(problem.batch), batches * m * n
-    moved = 2 * inputs + planes * (lines * depth + 2 * results) + problem.out.bytes(problem.batch)
-    others, share = cost.memory_seconds(_PRICES.traffic_weight * moved, gpu), 0.5 if problem.symmetry else 1
+    planes, results = route.scheme.twins * route.scheme.even_count, batches * m * n
+    others, share = _pass_seconds(problem, planes, 2, gpu), 0.5 if problem.symmetry else 1
     if problem.symmetry:
         others = share * others + mirror.seconds(problem.out.bytes(problem.batch), gpu)
     if others + share * planes * results * k / (gpu.chip.int8_rate * gpu.sms * gpu.clock_hz) > to_beat:
@@ -139,15 +140,17 @@ def _stages(
     problem: Problem, route: Residues, gpu: Gpu, fallback: Fallback, room: int
 ) -> Iterator[tuple[list[Launch], Workspace]]:
     """They take turns at all of the workspace but its head."""
-    head, tiling, scheme, batch, side = Workspace(), route.tiling, route.scheme, problem.batch, VERDICT_SIDE
-    state, table = head.take(4), head.take(8 * len(moduli.table(scheme.twins)))
+    head, tiling, scheme, batch = Workspace(), route.tiling, route.scheme, problem.batch
+    state, table = head.take(8), head.take(8 * len(moduli.table(scheme.twins)))
     own = [problem.a] if problem.symmetry else [problem.a, problem.b]
     operands = [x._replace(scales=_dense(head, _LINE_BYTES, x.rows, 1, batch, x).planes[0]) for x in own]
     a, b = operands[0], problem.b._replace(scales=operands[-1].scales)
-    surveyed, (batches, m, n, k) = problem._replace(a=a, b=b), problem.shape
-    verdicts = _dense(head, 1, ceil_div(m, side), ceil_div(n, side), batch)
-    hopeless = 1 + math.ceil(_MOST_FAILURES * batches * verdicts.rows * verdicts.columns) if scheme.extra_count else 1
-    uneven, hopeful = Gate(state, 1, _ANY), Gate(state, 0, hopeless)
+    surveyed, (_, m, n, k) = problem._replace(a=a, b=b), problem.shape
+    tiles = _tiles(problem, head, state, gpu)
+    hopeless = 1
+    if scheme.extra_count:
+        hopeless += math.ceil((1 - _share_of_float64(problem, scheme, gpu)) * tiles.count * tiles.work)
+    not_even, hopeful, doubtful = Gate(state, 1, _ANY), Gate(state, 0, hopeless), Gate(state, 1, hopeless)
     surveys = [passes.survey(x, batch, scheme) for x in sorted(operands, key=lambda x: -x.rows)]
     yield [*surveys, passes.decide(surveyed, scheme, state, table)], head
     if scheme.twins == 2:
@@ -162,6 +165,7 @@ def _stages(
             yield tiling.family.launch(tiling, main._replace(gate=gate), route.options.cluster, Repair(), gpu)
 
     if scheme.extra_count:
+        yield [uneven.find_spans(surveyed._replace(gate=not_even), tiles, gpu)], head
         # Any of the terms give a lower bound, so one slice of K will do.
         depth = min(k, MOST_DEPTH)
         short = surveyed._replace(a=a._replace(columns=depth), b=b._replace(columns=depth))
@@ -171,11 +175,12 @@ def _stages(
         sizes = _planes_of(short, scheme.twins, workspace := head.rest(), 1)._replace(symmetry=0)
         pairs = [(short.a, sizes.a)] if short.symmetry else [(short.a, sizes.a), (short.b, sizes.b)]
         stage = [
-            passes.pack(x, y, batch, scheme._replace(even_count=0), (uneven, uneven), gpu, lesser_plane)
+            passes.pack(x, y, batch, scheme._replace(even_count=0), (doubtful, not_even), gpu, lesser_plane)
             for lesser_plane, (x, y) in enumerate(pairs)
         ]
-        stage += multiply(sizes, 0, scheme.twins, 0, uneven, 1)
-        yield [*stage, passes.verdict(surveyed._replace(gate=uneven), sizes.out, verdicts, scheme, state)], workspace
+        stage += multiply(sizes, 0, scheme.twins, 0, doubtful, 1)
+        stage.append(uneven.verdict(surveyed._replace(gate=not_even), sizes.out, tiles, scheme, hopeful, gpu))
+        yield stage, workspace
 
     count, extra, cuts = scheme.twins * scheme.even_count, scheme.twins * scheme.extra_count, route.options.split_k
     sign = a.signs[0] * b.signs[0] if problem.symmetry else 1
@@ -186,19 +191,47 @@ def _stages(
         else:
             planes = _planes_of(panel, count + extra, workspace := head.rest(), cuts, m < n, extra)
             pairs = [(panel.b, planes.b), (panel.a, planes.a)][:: -1 if m < n else 1][i > 0 :]
-        stage = [passes.pack(x, y, batch, scheme, (hopeful, uneven), gpu) for x, y in pairs]
+        stage = [passes.pack(x, y, batch, scheme, (hopeful, not_even), gpu) for x, y in pairs]
         stage += multiply(planes, 0, count, MAGNITUDE_PLANES, hopeful, cuts)
         if extra:
-            stage += multiply(planes, count, count + extra, MAGNITUDE_PLANES + count, Gate(state, 1, hopeless), cuts)
-        part = _moved(verdicts, top // side * verdicts.columns + left // side)
-        yield [*stage, passes.rebuild(panel, planes.out, cuts, sign, part, scheme, uneven, gpu)], workspace
+            stage += multiply(planes, count, count + extra, MAGNITUDE_PLANES + count, doubtful, cuts)
+        height, width = tiles.tiling.tile
+        verdicts = _moved(tiles.verdicts, top // height * tiles.verdicts.columns + left // width)
+        stage.append(passes.rebuild(panel, planes.out, cuts, sign, verdicts, tiles.tiling, scheme, not_even, gpu))
+        yield stage, workspace
 
     if scheme.extra_count:
         failed = problem._replace(gate=Gate(state, 2, _ANY))
-        yield [passes.float64_gemm(failed, verdicts, scheme.twins, Gate(state, hopeless, _ANY), gpu)], head
+        yield [uneven.float64_gemm(failed, tiles, Gate(state, hopeless, _ANY), gpu)], head
     else:
         workspace = Workspace(state.offset + 4)
-        yield fallback(problem._replace(gate=uneven), workspace), workspace
+        yield fallback(problem._replace(gate=not_even), workspace), workspace
+
+
+def _tiles(problem: Problem, workspace: Workspace, state: Pointer, gpu: Gpu) -> Tiles:
+    """32-bit data has no use for them, but for the shape of Rebuild's arguments."""
+    tiling, (batches, m, n, _) = uneven.tiling_for(problem, gpu), problem.shape
+    rows, columns = ceil_div(m, tiling.tile[0]), ceil_div(n, tiling.tile[1])
+    count = batches * rows * columns
+    verdicts = _dense(workspace, 1, rows, columns, problem.batch)
+    return Tiles(tiling, verdicts, workspace.take(SPAN_BYTES * count), count, state, state.moved(4))
+
+
+def _share_of_float64(problem: Problem, scheme: Scheme, gpu: Gpu) -> float:
+    """The time that residues take on uneven data, over that of the float64 kernel on all of K."""
+    planes, terms = scheme.twins * len(scheme.moduli), math.prod(problem.shape) / (gpu.sms * gpu.clock_hz)
+    products = planes * terms / (_PRICES.int8_share * gpu.chip.int8_rate)
+    float64 = problem.a.parts * problem.b.parts * terms / (_PRICES.float64_share * gpu.chip.float64_rate)
+    return min((products + _pass_seconds(problem, planes, 1, gpu)) / float64, _MOST_SHARE_OF_FLOAT64)
+
+
+def _pass_seconds(problem: Problem, planes: int, reads: int, gpu: Gpu) -> float:
+    """Of the passes over memory, which read the operands so many times."""
+    batches, m, n, k = problem.shape
+    lines = sum(x.batches(problem.batch) * x.rows for x in (problem.a, problem.b))
+    inputs = problem.a.bytes(problem.batch) + problem.b.bytes(problem.batch)
+    moved = reads * inputs + planes * (lines * round_up(k, CHUNK) + 2 * batches * m * n)
+    return cost.memory_seconds(_PRICES.traffic_weight * (moved + problem.out.bytes(problem.batch)), gpu)
 
 
 @functools.lru_cache(maxsize=64)
@@ -216,7 +249,9 @@ def _bytes(problem: Problem, route: Residues) -> tuple[int, int, int]:
     (batches, m, n, k), planes = problem.shape, route.scheme.twins * len(route.scheme.moduli)
     whole, cut = (problem.a, problem.b) if m < n else (problem.b, problem.a)
     depth, rows = round_up(k, CHUNK), round_up(whole.rows, CHUNK)
-    head = 4096 + batches * (_LINE_BYTES * (m + n) + ceil_div(m, VERDICT_SIDE) * ceil_div(n, VERDICT_SIDE))
+    head = 4096 + batches * (
+        _LINE_BYTES * (m + n) + (1 + SPAN_BYTES) * ceil_div(m, _LEAST_TILE) * ceil_div(n, _LEAST_TILE)
+    )
     line = 0 if problem.symmetry else cut.batches(problem.batch) * depth
     each = planes * (line + batches * route.options.split_k * rows)
     if not problem.symmetry:

@@ -1,0 +1,229 @@
+"""The launches that only uneven 64-bit data takes: csrc/gemm/residues/{verdict,float64_gemm}.cuh."""
+
+import math
+from typing import Annotated, NamedTuple
+
+from ...gpu import Gpu
+from ...launch import VECTOR_BYTES, Config, Kernel, Launch, Pointer, ceil_div, declared, float_pair
+from .. import params
+from ..params import Repair, Track
+from ..problem import Gate, Matrix, Problem
+from . import moduli, passes
+from .moduli import Scheme
+from .passes import PROFILES, THREADS, WORK, Float64Tiling
+
+SPAN_BYTES = 8
+TILE_WORK = 64  # the state counts a tile that sums all of K as so much
+_BAND_ROWS = 1024  # of the result: tiles that run together then form a near-square patch
+
+
+class Tiles(NamedTuple):
+    """The part of the workspace that says what becomes of each tile."""
+
+    tiling: Float64Tiling
+    verdicts: Matrix
+    spans: Pointer  # they lie as the verdicts do
+    count: int
+    state: Pointer
+    tickets: Pointer  # by which the float64 kernel's blocks claim tiles
+
+    @property
+    def work(self) -> int:
+        """Of one tile. That of all must fit the state."""
+        return min(TILE_WORK, 2**31 // self.count)
+
+
+@declared
+class TileCheck(NamedTuple):
+    rows: int
+    columns: int
+    k: int
+    a_profiles: Annotated[Pointer, PROFILES]
+    b_profiles: Annotated[Pointer, PROFILES]
+    verdicts: Annotated[Pointer, "u8*"]
+    spans: Annotated[Pointer, "Span*"]
+    verdict_pitch: int
+    tile_work: int
+    state: Annotated[Pointer, "u32*"]
+
+
+@declared
+class FindSpansParams(NamedTuple):
+    tiles: Annotated[TileCheck, "TileCheck<Config>"]
+    tickets: Annotated[Pointer, "u32*"]  # it clears them
+    work: Annotated[params.Work, WORK]
+
+
+@declared
+class VerdictParams(NamedTuple):
+    tiles: Annotated[TileCheck, "TileCheck<Config>"]
+    magnitudes: Annotated[Pointer, "const u8*"]
+    pitch: int
+    plane_stride: int
+    harm_weight: Annotated[int, "alignas(8) float"]
+    hopeful: Annotated[Gate, "Gate"]
+    work: Annotated[params.Work, WORK]
+
+
+@declared
+class Float64Params(NamedTuple):
+    a: Annotated[params.Strided, "Strided<A>"]
+    b: Annotated[params.Strided, "Strided<B>"]
+    k: int
+    is_compensated: int
+    verdicts: Annotated[Pointer, "const u8*"]
+    spans: Annotated[Pointer, "const Span*"]
+    verdict_pitch: int
+    verdict_stride: int  # from one matrix to the next
+    tickets: Annotated[Pointer, "u32*"]
+    takes_all: Annotated[Gate, "Gate"]
+    order: Annotated[params.TileOrder, "TileOrder"]
+    epilogue: Annotated[params.Epilogue, "Epilogue<typename Config::Out>"]
+    work: Annotated[params.Work, "TileWork<Config>"]
+
+
+def tiling_for(problem: Problem, gpu: Gpu) -> Float64Tiling:
+    """With as many of its stages as fit."""
+    for tiling in passes.FLOAT64_TILINGS[problem.out.parts]:
+        stage, rest = _shared_bytes(problem, tiling)
+        reserved = gpu.chip.reserved_shared_bytes
+        room = (gpu.shared_bytes + reserved) // tiling.resident - reserved
+        stages = min((room - rest) // stage, tiling.stages)
+        if stages >= min(tiling.stages, 3):
+            return tiling._replace(stages=stages)
+    raise AssertionError("the last tiling fits every chip with int8 tensor cores")
+
+
+def find_spans(problem: Problem, tiles: Tiles, gpu: Gpu) -> Launch:
+    work = _work(problem, tiles)
+    kernel = passes.kernel_of("verdict", "FindSpans", work, 4, **_geometry(tiles))
+    arguments = FindSpansParams(_tile_check(problem, tiles), tiles.tickets, work)
+    return Launch(kernel, passes.blocks_for(ceil_div(work.items, THREADS // 32), kernel, gpu, 1), arguments)
+
+
+def verdict(problem: Problem, magnitudes: Matrix, tiles: Tiles, scheme: Scheme, hopeful: Gate, gpu: Gpu) -> Launch:
+    """The last two batch axes of `magnitudes` run through its planes and its one slice."""
+    plane = magnitudes.planes[0]
+    work = _work(problem._replace(a=magnitudes._replace(scales=problem.a.scales)), tiles)
+    arguments = VerdictParams(
+        tiles=_tile_check(problem, tiles),
+        magnitudes=plane.pointer,
+        pitch=plane.row_stride,
+        plane_stride=plane.batch_strides[-2],
+        harm_weight=float_pair(scheme.harm_weight, 0),
+        hopeful=hopeful,
+        work=work,
+    )
+    kernel = passes.kernel_of("verdict", "Verdict", work, 4, kTwins=scheme.twins, **_geometry(tiles))
+    return Launch(kernel, passes.blocks_for(work.items, kernel, gpu, 1), arguments, 8)
+
+
+def float64_gemm(problem: Problem, tiles: Tiles, takes_all: Gate, gpu: Gpu) -> Launch:
+    tiling, verdicts, (batches, _, _, k) = tiles.tiling, tiles.verdicts, problem.shape
+    (height, width), (warp_m, warp_n) = tiling.tile, tiling.warp
+    axes = params.batch_axes(problem, params.TILE_TRACKS)
+    rank = params.capacity(axes, 1)
+    order = params.TileOrder.of(problem, height, width, _BAND_ROWS // height)
+    items, steps = batches * order.size, ceil_div(k, tiling.depth)
+    run, is_compensated = _longest_run(k, min(problem.a.parts, problem.b.parts), tiling)
+    arguments = Float64Params(
+        a=_strided(problem.a),
+        b=_strided(problem.b),
+        k=k,
+        is_compensated=is_compensated,
+        verdicts=verdicts.planes[0].pointer,
+        spans=tiles.spans,
+        verdict_pitch=verdicts.columns,
+        verdict_stride=verdicts.rows * verdicts.columns,
+        tickets=tiles.tickets,
+        takes_all=takes_all,
+        order=order,
+        epilogue=params.Epilogue.of(problem),
+        work=params.work_of(problem, items, steps, run, axes, rank, params.TILE_TRACKS, Repair()),
+    )
+    stage, rest = _shared_bytes(problem, tiling)
+    shared = tiling.stages * stage + rest
+    config = Config.of(
+        A=_source(problem.a, height, tiling.depth),
+        B=_source(problem.b, width, tiling.depth),
+        Out=params.epilogue_config(problem),
+        kRank=rank,
+        kHeight=height,
+        kWidth=width,
+        kWarpM=warp_m,
+        kWarpN=warp_n,
+        kDepth=tiling.depth,
+        kStages=tiling.stages,
+        kMacroK=tiling.macro,
+        kSharesTotals=tiling.shares_totals,
+        kSharedBytes=shared,
+    )
+    threads = 32 * (height // warp_m) * (width // warp_n)
+    kernel = Kernel("gemm/residues/float64_gemm.cuh", "Float64Gemm", config, threads, tiling.resident)
+    return Launch(kernel, passes.blocks_for(items, kernel, gpu, 1), arguments, shared)
+
+
+def _longest_run(k: int, terms: int, tiling: Float64Tiling) -> tuple[int, bool]:
+    """In steps, and whether the runs must be added with compensation, because no length leaves a rounding for each.
+
+    Each k adds `terms` real products to a sum.
+    """
+    steps, step_roundings, allowed = ceil_div(k, tiling.depth), terms * tiling.depth, moduli.roundings(k)
+    carried = terms * k * 2**-19  # what shared totals leave in a sum is rounded with every term
+    longest = max(int(allowed - 2 - carried) // step_roundings, 1)
+    # A warp's first run may be short, but the first is added to zero, which is exact.
+    plain = [run for run in range(1, longest + 1) if run * step_roundings + ceil_div(steps, run) <= allowed]
+    if plain and not tiling.shares_totals:
+        return max(plain), False
+    return longest, True
+
+
+def _lines(x: Matrix, rows: int, depth: int) -> tuple[int, int]:
+    """How many a stage has of an operand, and their pitch. Padding puts a fragment's numbers on different banks."""
+    if x.is_row_major:
+        return rows, depth + 4
+    return depth, rows + 4 // x.width
+
+
+def _shared_bytes(problem: Problem, tiling: Float64Tiling) -> tuple[int, int]:
+    """Of one stage, and of all else."""
+    operands = zip((problem.a, problem.b), tiling.tile)
+    stage = sum(8 * x.parts * math.prod(_lines(x, rows, tiling.depth)) for x, rows in operands)
+    totals = 4 * problem.out.parts * math.prod(tiling.tile) if tiling.shares_totals else VECTOR_BYTES
+    return stage, VECTOR_BYTES + totals
+
+
+def _source(x: Matrix, rows: int, depth: int) -> Config:
+    _, pitch = _lines(x, rows, depth)
+    return params.source_config(x.dtype, x.parts, x.width, (1, 1), kKMajor=x.is_row_major, kPitch=pitch)
+
+
+def _strided(x: Matrix) -> params.Strided:
+    return params.Strided.of(x, x.width == 2 or x.vector(x.is_row_major) > 1)
+
+
+def _tile_check(problem: Problem, tiles: Tiles) -> TileCheck:
+    _, m, n, k = problem.shape
+    return TileCheck(
+        rows=m,
+        columns=n,
+        k=k,
+        a_profiles=passes.profiles_of(problem.a, problem.batch),
+        b_profiles=passes.profiles_of(problem.b, problem.batch),
+        verdicts=tiles.verdicts.planes[0].pointer,
+        spans=tiles.spans,
+        verdict_pitch=tiles.verdicts.columns,
+        tile_work=tiles.work,
+        state=tiles.state,
+    )
+
+
+def _work(problem: Problem, tiles: Tiles) -> params.Work:
+    height, width = tiles.tiling.tile
+    steps = [(problem.out.columns, width, Track.COLUMN), (problem.out.rows, height, Track.ROW)]
+    return passes.work_over(problem._replace(b=tiles.verdicts._replace(scales=problem.b.scales)), steps)
+
+
+def _geometry(tiles: Tiles) -> dict[str, int]:
+    height, width = tiles.tiling.tile
+    return dict(kHeight=height, kWidth=width, kThreads=THREADS)
