@@ -101,14 +101,21 @@ TORCH_MMA_DEVICE void cp_async_cached(void* target, const void* source, int vali
                "r"(valid_bytes)
                : "memory");
 }
-// All of 4 or 8 bytes, or zeros. It takes fewer instructions than a count of valid bytes does.
+// All of 4, 8 or 16 bytes, or zeros. It takes fewer instructions than a count of valid bytes does.
 template <int kBytes, int kArch = kTargetArch>
 TORCH_MMA_DEVICE void cp_async_or_zero(void* target, const void* source, bool is_valid) {
   static_assert(kArch >= 80, "cp.async needs sm_80");
-  asm volatile("{.reg .pred p; setp.eq.b32 p, %3, 0; cp.async.ca.shared.global [%0], [%1], %2, p;}" ::"r"(
-                   shared_address(target)),
-               "l"(source), "n"(kBytes), "r"(int{is_valid})
-               : "memory");
+#define TORCH_MMA_CP_ASYNC(cache)                                     \
+  asm volatile("{.reg .pred p; setp.eq.b32 p, %3, 0; cp.async." cache \
+               " [%0], [%1], %2, p;}" ::"r"(shared_address(target)),  \
+               "l"(source), "n"(kBytes), "r"(int{is_valid})           \
+               : "memory")
+  if constexpr (kBytes == 16) {
+    TORCH_MMA_CP_ASYNC("cg.shared.global.L2::128B");
+  } else {
+    TORCH_MMA_CP_ASYNC("ca.shared.global");
+  }
+#undef TORCH_MMA_CP_ASYNC
 }
 template <int kArch = kTargetArch>
 TORCH_MMA_DEVICE void cp_async_commit() {

@@ -18,6 +18,9 @@ struct Float64Gemm {
   static constexpr int kThreads = kWarps * kWarpSize;
   static_assert(kSlices % 2 == 0, "two sets of fragments take turns");
 
+  using CopyA = Float64Copy<A, kHeight, kDepth, kThreads>;
+  using CopyB = Float64Copy<B, kWidth, kDepth, kThreads>;
+
   struct Stage {
     Float64Tile<A, kHeight, kDepth> a;
     Float64Tile<B, kWidth, kDepth> b;
@@ -39,7 +42,7 @@ struct Float64Gemm {
     for (;;) {
       if (ptx::thread_index() == 0) shared.item = claim(params);
       ptx::sync_block();
-      const u32 item = shared.item;
+      int item = shared.item;
       if (item == params.work.items) return;
       const Tile tile = params.order.tile(params.work, item);
       const Span span = ptx::load(params.spans + index_of(params, item, tile));
@@ -49,7 +52,8 @@ struct Float64Gemm {
       } else {
         multiply<false>(sums, params, tile, span, shared);
       }
-      write(sums, params.epilogue, tile);
+      ptx::obscure(item);  // or the tile's place would wait in registers that the loop needs
+      write(sums, params.epilogue, params.order.tile(params.work, item));
     }
   }
 
@@ -93,14 +97,13 @@ struct Float64Gemm {
   static TORCH_MMA_DEVICE void multiply(typename Warp::Sums& sums, const Params& params, const Tile& tile, Span span,
                                         Shared& shared) {
     const int top = tile.row * kHeight, left = tile.column * kWidth, first = span.first / kDepth * kDepth;
-    Float64Copy<A, kHeight, kDepth, kThreads> a(params.a.from(tile.place.offset + kA, top), params.epilogue.rows - top,
-                                                first);
-    Float64Copy<B, kWidth, kDepth, kThreads> b(params.b.from(tile.place.offset + kB, left),
-                                               params.epilogue.columns - left, first);
-    int depth = span.end - first;  // that is left to copy
+    CopyA a(params.a.from(tile.place.offset + kA, top), params.epilogue.rows - top, first);
+    CopyB b(params.b.from(tile.place.offset + kB, left), params.epilogue.columns - left, first);
+    int steps = (span.end - first + kDepth - 1) / kDepth;
+    int depth = smaller(steps * kDepth, int(params.k) - first);  // that is left to copy
     const auto copy = [&](Stage& target, int portion, int count) {
-      a.template start<kAligned>(target.a, depth, portion, count);
-      b.template start<kAligned>(target.b, depth, portion, count);
+      a.template start<kAligned>(target.a, params.a_moves, depth, portion, count);
+      b.template start<kAligned>(target.b, params.b_moves, depth, portion, count);
       if (portion == count - 1) ptx::cp_async_commit(), depth -= kDepth;
     };
 #pragma unroll 1
@@ -111,28 +114,35 @@ struct Float64Gemm {
 
     // Each slice's fragments are read during the products of the one before, also across a step's barrier.
     typename Warp::Fragments fragments[2];
-    Stage *stage = shared.stages, *free = shared.stages + kStages - 1;
-    Warp::read(fragments[0], stage->a, stage->b, corner(), 0);
-    // The warps end their runs in different steps, so that some always feed the tensor cores.
-    int run = int(params.work.run_steps) - ptx::thread_index() / kWarpSize * int(params.work.run_steps) / kWarps;
-#pragma unroll 1
-    while (depth > (1 - kStages) * kDepth) {
-      if (run-- == 0) {
-        totals.add_run(sums, int(params.is_compensated));
-        run = int(params.work.run_steps) - 1;
-      }
+    int stage = 0, free = kStages - 1;
+    const auto read = [&](int slice) {
+      Warp::read(fragments[slice % 2], shared.stages[stage].a, shared.stages[stage].b, corner(), slice * Warp::kK);
+    };
+    read(0);
+    const auto step = [&] {
 #pragma unroll
       for (int slice = 0; slice < kSlices; slice++) {
         if (slice == kSlices - 1) {
           ptx::cp_async_wait<kStages - 2>();
           ptx::sync_block();
           free = stage;
-          stage = stage == shared.stages + kStages - 1 ? shared.stages : stage + 1;
+          stage = stage == kStages - 1 ? 0 : stage + 1;
         }
-        Warp::read(fragments[(slice + 1) % 2], stage->a, stage->b, corner(), (slice + 1) % kSlices * Warp::kK);
-        if (slice < kSlices - 1) copy(*free, slice, kSlices - 1);
+        read((slice + 1) % kSlices);
+        if (slice < kSlices - 1) copy(shared.stages[free], slice, kSlices - 1);
         Warp::multiply(sums, fragments[slice % 2], params.work.imaginary_sign);
       }
+    };
+
+    // The warps end their runs in different steps, so that some always feed the tensor cores.
+    int run = int(params.work.run_steps) - ptx::thread_index() / kWarpSize * int(params.work.run_steps) / kWarps;
+#pragma unroll 1
+    for (;; run = params.work.run_steps) {
+#pragma unroll 1
+      for (int i = smaller(run, steps); i > 0; i--) step();
+      steps -= run;
+      if (steps <= 0) break;
+      totals.add_run(sums, int(params.is_compensated));
     }
     ptx::cp_async_wait<0>();  // zeros past the span's end are still on their way to the stages
     totals.finish(sums);

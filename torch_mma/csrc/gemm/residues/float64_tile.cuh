@@ -35,38 +35,39 @@ class Float64Copy {
   static_assert(kThreadsAlong * kThreadsDown == kThreads && kPasses * kThreadsDown == Tile::kLines, "no idle threads");
 
  public:
-  // `source` starts at the tile's first row, `rows` rows before the operand's end.
-  TORCH_MMA_DEVICE Float64Copy(const Strided<Source>& source, int rows, int k) : source_(source), rows_(rows) {
-    const int row = Tile::kKMajor ? line() : position(), depth = Tile::kKMajor ? position() : line();
-#pragma unroll
-    for (auto& tensor : source_.tensor) tensor.data += row * tensor.row_stride + (k + depth) * tensor.k_stride;
-  }
+  // In bytes. They come ready from the host, or the compiler would work them out in every step, for lack of registers.
+  struct Moves {
+    TORCH_MMA_FIELDS(CopyMoves);
+  };
 
-  // Starts one of `count` equal portions of the copy, and after the last moves on. `depth` is what is left of K. If
-  // kAligned, a chunk is contiguous and aligned in global memory too.
-  template <bool kAligned>
-  TORCH_MMA_DEVICE void start(Tile& tile, int depth, int portion = 0, int count = 1) {
-    const int lines = (Tile::kKMajor ? rows_ : depth) - line();
-    const int numbers = larger(smaller((Tile::kKMajor ? depth : rows_) - position(), kRun), 0);
+  // `source` starts at the tile's first row, `rows` rows before the operand's end.
+  TORCH_MMA_DEVICE Float64Copy(const Strided<Source>& source, int rows, int k) {
+    const int row = Tile::kKMajor ? line() : position(), depth = Tile::kKMajor ? position() : line();
+    rows_ = rows - row;
 #pragma unroll
     for (int t = 0; t < Tile::kTensors; t++) {
-      auto& tensor = source_.tensor[t];
-      const i64 line_stride = Tile::kKMajor ? tensor.row_stride : tensor.k_stride;
-      const i64 position_stride = Tile::kKMajor ? tensor.k_stride : tensor.row_stride;
+      const auto& tensor = source.tensor[t];
+      next_[t] = reinterpret_cast<const char*>(tensor.data + row * tensor.row_stride + (k + depth) * tensor.k_stride);
+    }
+  }
+
+  // Starts one of `count` portions of a tile's copy. `depth` is what is left of K. If kAligned, each chunk is
+  // contiguous and aligned in global memory too, and no edge cuts one.
+  template <bool kAligned>
+  TORCH_MMA_DEVICE void start(Tile& tile, const Moves (&moves)[Tile::kTensors], int depth, int portion, int count) {
+    const int lines = Tile::kKMajor ? rows_ : depth - line(), numbers = Tile::kKMajor ? depth - position() : rows_;
 #pragma unroll
-      for (int pass = 0; pass < kPasses; pass++) {
-        if (pass * count / kPasses != portion) continue;
-        const int down = pass * kThreadsDown, valid = down < lines ? numbers : 0;
-        const double* source = tensor.data + down * line_stride;
-        double* target = &tile.elements[t][line() + down][position() * Tile::kWidth];
-        if constexpr (kAligned || kRun == 1) {
-          ptx::cp_async<16>(target, source, valid * (16 / kRun));
-        } else {
-          ptx::cp_async_or_zero<8>(target, source, valid > 0);
-          ptx::cp_async_or_zero<8>(target + 1, source + position_stride, valid > 1);
-        }
+    for (int i = 0; i < Tile::kTensors * kPasses; i++) {
+      const int t = i / kPasses, pass = i % kPasses, down = pass * kThreadsDown;
+      if (pass * count / kPasses != portion) continue;
+      double* target = &tile.elements[t][line() + down][position() * Tile::kWidth];
+      if constexpr (kAligned || kRun == 1) {
+        ptx::cp_async_or_zero<16>(target, next_[t], down < lines && numbers > 0);
+      } else {
+        ptx::cp_async_or_zero<8>(target, next_[t], down < lines && numbers > 0);
+        ptx::cp_async_or_zero<8>(target + 1, next_[t] + moves[t].number, down < lines && numbers > 1);
       }
-      if (portion == count - 1) tensor.data += kDepth * tensor.k_stride;
+      next_[t] += pass < kPasses - 1 ? moves[t].chunk : moves[t].step;
     }
   }
 
@@ -75,8 +76,8 @@ class Float64Copy {
   static TORCH_MMA_DEVICE int line() { return u32(ptx::thread_index()) / kThreadsAlong; }
   static TORCH_MMA_DEVICE int position() { return u32(ptx::thread_index()) % kThreadsAlong * kRun; }
 
-  Strided<Source> source_;
-  int rows_;
+  const char* next_[Tile::kTensors];
+  int rows_;  // from this thread's first one on
 };
 
 }  // namespace torch_mma

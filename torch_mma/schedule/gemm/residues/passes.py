@@ -33,11 +33,16 @@ class Float64Tiling(NamedTuple):
     shares_totals: bool = False  # they wait in shared memory, and not in registers
     resident: int = 1  # blocks on an SM
 
+    @property
+    def threads(self) -> int:
+        return 32 * math.prod(self.tile) // math.prod(self.warp)
 
-# For real and for complex results. The first is taken whose stages fit, or at least three of them.
+
+# For real and for complex results. The first is taken whose stages fit, or at least three of them. A step should have
+# four slices or more: with two, the compiler moves all its loads ahead of all its products.
 FLOAT64_TILINGS = {
-    1: [Float64Tiling((128, 128), (64, 32), 16, 4, 8, True), Float64Tiling((64, 64), (32, 32), 16, 2, 8)],
-    2: [Float64Tiling((64, 64), (32, 16), 16, 4, 8), Float64Tiling((64, 64), (32, 16), 16, 2, 8)],
+    1: [Float64Tiling((128, 128), (32, 64), 16, 4, 4, True), Float64Tiling((64, 64), (32, 32), 16, 2, 4, resident=2)],
+    2: [Float64Tiling((64, 64), (16, 32), 16, 4, 8), Float64Tiling((64, 64), (16, 32), 16, 2, 8)],
 }
 
 

@@ -66,9 +66,18 @@ class VerdictParams(NamedTuple):
 
 
 @declared
+class CopyMoves(NamedTuple):
+    number: int  # to the second of a chunk
+    chunk: int  # to a thread's next one in a tile
+    step: int  # from its last chunk in one tile to its first in the next
+
+
+@declared
 class Float64Params(NamedTuple):
     a: Annotated[params.Strided, "Strided<A>"]
     b: Annotated[params.Strided, "Strided<B>"]
+    a_moves: Annotated[list, "Array<typename CopyA::Moves, Strided<A>::kTensors>"]
+    b_moves: Annotated[list, "Array<typename CopyB::Moves, Strided<B>::kTensors>"]
     k: int
     is_compensated: int
     verdicts: Annotated[Pointer, "const u8*"]
@@ -129,6 +138,8 @@ def float64_gemm(problem: Problem, tiles: Tiles, takes_all: Gate, gpu: Gpu) -> L
     arguments = Float64Params(
         a=_strided(problem.a),
         b=_strided(problem.b),
+        a_moves=_moves(problem.a, height, tiling),
+        b_moves=_moves(problem.b, width, tiling),
         k=k,
         is_compensated=is_compensated,
         verdicts=verdicts.planes[0].pointer,
@@ -158,8 +169,7 @@ def float64_gemm(problem: Problem, tiles: Tiles, takes_all: Gate, gpu: Gpu) -> L
         kSharesTotals=tiling.shares_totals,
         kSharedBytes=shared,
     )
-    threads = 32 * (height // warp_m) * (width // warp_n)
-    kernel = Kernel("gemm/residues/float64_gemm.cuh", "Float64Gemm", config, threads, tiling.resident)
+    kernel = Kernel("gemm/residues/float64_gemm.cuh", "Float64Gemm", config, tiling.threads, tiling.resident)
     return Launch(kernel, passes.blocks_for(items, kernel, gpu, 1), arguments, shared)
 
 
@@ -199,7 +209,19 @@ def _source(x: Matrix, rows: int, depth: int) -> Config:
 
 
 def _strided(x: Matrix) -> params.Strided:
-    return params.Strided.of(x, x.width == 2 or x.vector(x.is_row_major) > 1)
+    return params.Strided.of(x, x.width == 2 or params.dividing_vector(x, x.is_row_major) > 1)
+
+
+def _moves(x: Matrix, rows: int, tiling: Float64Tiling) -> list[CopyMoves]:
+    """For each plane. Float64Copy's threads cover whole lines of a tile, 16 bytes each."""
+    lines, length = (rows, tiling.depth) if x.is_row_major else (tiling.depth, rows)
+    down = tiling.threads * VECTOR_BYTES // (length * x.number_bytes)
+    moves = []
+    for plane in x.planes:
+        row, k = plane.row_stride * x.dtype.itemsize, plane.column_stride * x.dtype.itemsize
+        line, number = (row, k) if x.is_row_major else (k, row)
+        moves.append(CopyMoves(number, down * line, tiling.depth * k - (lines - down) * line))
+    return moves
 
 
 def _tile_check(problem: Problem, tiles: Tiles) -> TileCheck:
