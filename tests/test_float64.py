@@ -97,6 +97,16 @@ def test_the_records_alone_may_rule_out_residues(target, monkeypatch, dtype):
 
 @on_hopper
 @wide_dtypes
+def test_a_sample_may_rule_out_residues(target, monkeypatch, dtype):
+    """It raises the state just far enough. A verdict would have counted the whole tile."""
+    monkeypatch.setattr(pipeline, "_share_of_float64", lambda *_: 0.25)
+    a, b = matrices.graded(*gaussians(target, dtype, (40, 40, 512)))
+    result, state = state_after(target, a, b, HOPPER)
+    assert state == 1.75 and used(result, a, b) <= 1
+
+
+@on_hopper
+@wide_dtypes
 def test_residues_and_spans_share_a_product(target, monkeypatch, dtype):
     monkeypatch.setattr(pipeline, "_share_of_float64", lambda *_: 0.1)
     a, b = gaussians(target, dtype, (264, 140, 256))

@@ -37,6 +37,8 @@ struct alignas(16) Extent {
 struct LineProfile {
   Parts parts;
   Extent extent;
+
+  TORCH_MMA_DEVICE LineProfile load() const { return {ptx::load(&parts), ptx::load(&extent)}; }
 };
 
 constexpr int kNowhere = 1 << 30;  // an empty span starts here, and ends at 0

@@ -5,6 +5,7 @@
 //
 //   survey.cuh        measures each line
 //   decide.cuh        decides whether the data is even enough for the rounding to be harmless
+//   sample.cuh        tries a few elements of uneven 64-bit data
 //   verdict.cuh       chooses, for each tile of uneven 64-bit data, between residues and float64
 //   residue_pack.cuh  writes a plane of int8 for each modulus and twin
 //   (a main loop)     multiplies the planes as a batch, and reduces each sum to a byte

@@ -1,7 +1,7 @@
 // Rounds an operand to integers, and writes their residues as planes of int8; or else writes their magnitudes.
 #pragma once
 
-#include <gemm/residues/line.cuh>
+#include <gemm/residues/lower_bound.cuh>
 #include <gemm/strided.cuh>
 #include <ptx/warp.cuh>
 
@@ -45,8 +45,8 @@ struct ResiduePack {
       const int exponent = ptx::load(&record->rounding.exponent);
       i8* target = params.target + place[kOut] + line_position(row) * params.pitch + place[kColumn] + lane * kGroup;
       if (kSame<Real, double> && params.even_count == 0) {
-        const double unit = params.over_limit * power_of_two<double>(-exponent);
-        write_magnitudes(x, unit, params.profiles[place[kScaleA] + row], params, target);
+        const LineProfile profile = params.profiles[place[kScaleA] + row].load();
+        write_magnitudes(x, MagnitudeBytes(profile, exponent, params.over_limit), params, target);
       } else {
         const Real scale = power_of_two<Real>(is_uneven * params.extra_bits - exponent);
         if constexpr (kHasSlope) add_slope(x, scale, *record, active, params);
@@ -64,19 +64,11 @@ struct ResiduePack {
     ptx::store(reinterpret_cast<Bytes*>(target), bytes);
   }
 
-  // In 127ths of the peak, rounded down. A complex product has a plane of each number's greater part, and one of its
-  // lesser part, for which a pure line repeats the greater: see verdict.cuh.
-  static TORCH_MMA_DEVICE void write_magnitudes(const Numbers& x, double unit, const LineProfile& profile,
-                                                const Params& params, i8* target) {
-    const double scale = 127 * unit / ptx::load(&profile.extent.peak);
-    const bool is_pure = ptx::load(&profile.parts).is_pure();
+  static TORCH_MMA_DEVICE void write_magnitudes(const Numbers& x, const MagnitudeBytes& bytes, const Params& params,
+                                                i8* target) {
 #pragma unroll
     for (int twin = 0; twin < Config::kTwins; twin++, target += params.plane_stride) {
-      const bool is_lesser = twin == params.lesser_plane && !is_pure;
-      write(target, [&](int i) {
-        const float real = absolute(x[i][0][0][0]) * scale, imag = absolute(x[i][kParts - 1][0][0]) * scale;
-        return int(fminf(fmaxf(is_lesser ? fminf(real, imag) : fmaxf(real, imag), 0), 127));
-      });
+      write(target, [&](int i) { return bytes.of(x[i], twin == params.lesser_plane); });
     }
   }
 

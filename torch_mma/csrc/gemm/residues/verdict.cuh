@@ -5,7 +5,7 @@
 // that the float64 kernel skips, and the work that it must do anyway. Once that is too much, it takes every tile.
 #pragma once
 
-#include <gemm/residues/line.cuh>
+#include <gemm/residues/lower_bound.cuh>
 #include <primitives/warp.cuh>
 #include <ptx/barrier.cuh>
 
@@ -33,7 +33,8 @@ struct TileCheck {
 };
 
 // From the records alone. A tile's span is the stretch of K in which both its rows and its columns have nonzeros. A
-// tile with a line that is not finite fails, and spans all of K, since such a number times zero is NaN.
+// tile with a line that is not finite, or out of range, fails, and spans all of K, since such a number times zero is
+// NaN.
 template <class Config>
 struct FindSpans {
   struct Params {
@@ -50,12 +51,12 @@ struct FindSpans {
 #pragma unroll 1
     for (u32 item = first; item < params.work.items; item += ptx::block_count() * kWarps) {
       const auto place = params.work.template locate<u32>(item);
-      bool has_misfit = false;
+      bool is_unscalable = false;
       const Span a = hull_of<Config::kHeight>(
-          has_misfit, [&](int i) { return tiles.a_profiles + place[kScaleA] + tiles.row(place, i); });
+          is_unscalable, [&](int i) { return tiles.a_profiles + place[kScaleA] + tiles.row(place, i); });
       const Span b = hull_of<Config::kWidth>(
-          has_misfit, [&](int j) { return tiles.b_profiles + place[kScaleB] + tiles.column(place, j); });
-      const bool fails = ptx::ballot(has_misfit);
+          is_unscalable, [&](int j) { return tiles.b_profiles + place[kScaleB] + tiles.column(place, j); });
+      const bool fails = ptx::ballot(is_unscalable);
       Span span = fails ? Span{0, int(tiles.k)} : overlap(a, b);
       if (span.first >= span.end) span = {0, 0};
       unsaved += tiles.tile_work - (fails ? 0 : tiles.work_in(span));
@@ -65,28 +66,24 @@ struct FindSpans {
     }
     if (ptx::lane_index() > 0) return;
     if (unsaved) ptx::atomic_add(tiles.state, unsaved);
-    if (first == 0) ptx::store(params.tickets, 0u);
+    if (first == 0) ptx::store(params.tickets, 0u), ptx::store(params.failures, 0u);
   }
 
  private:
   template <int kLines, class Profile>
-  static TORCH_MMA_DEVICE Span hull_of(bool& has_misfit, Profile profile) {
+  static TORCH_MMA_DEVICE Span hull_of(bool& is_unscalable, Profile profile) {
     Span span = {kNowhere, 0};
 #pragma unroll
     for (int i = 0; i < kLines; i += kWarpSize) {
       const Extent line = ptx::load(&profile(i + ptx::lane_index())->extent);
       span = hull(span, line.span);
-      has_misfit |= !is_finite(line.mass);
+      is_unscalable |= !is_finite(line.mass);
     }
     return {warp_reduce<Min>(span.first), warp_reduce<Max>(span.end)};
   }
 };
 
-// An int8 product of magnitudes, rounded down, has given a lower bound of each element's (|A||B|)_ij. A tile fails if
-// rounding may harm one of its elements by more than the allowed share of that. The kA track moves through the product.
-//
-// A complex product has two. With m the greater part of a number and s the lesser, both the real and the imaginary part
-// of a term have magnitudes of at least s m' + m s'.
+// A tile fails if one of its elements does. The kA track moves through the products of magnitudes.
 template <class Config>
 struct Verdict {
   struct Params {
@@ -108,7 +105,7 @@ struct Verdict {
       if (leads) is_open = params.hopeful.is_open(), failures = 0;
       ptx::sync_block();
       if (!is_open) return;
-      if (is_harmed(params, place)) ptx::atomic_or(&failures, 1);
+      if (any_fails(params, place)) ptx::atomic_or(&failures, 1);
       ptx::sync_block();
       if (!leads || !failures || ptx::load(tiles.verdicts + index)) continue;
       ptx::store(tiles.verdicts + index, u8{1});
@@ -117,36 +114,25 @@ struct Verdict {
   }
 
  private:
-  // Any of this thread's elements, which lie in one column.
+  // Of this thread's elements, which lie in one column.
   template <class Place>
-  static TORCH_MMA_DEVICE bool is_harmed(const Params& params, const Place& place) {
+  static TORCH_MMA_DEVICE bool any_fails(const Params& params, const Place& place) {
     const TileCheck<Config>& tiles = params.tiles;
     const int thread = ptx::thread_index(), column = tiles.column(place, thread % Config::kWidth);
-    const LineProfile& b_profile = tiles.b_profiles[place[kScaleB] + column];
-    const Extent b = ptx::load(&b_profile.extent);
-    const bool is_b_pure = ptx::load(&b_profile.parts).is_pure();
+    const LineProfile b = tiles.b_profiles[place[kScaleB] + column].load();
     bool fails = false;
 #pragma unroll 4
     for (int i = 0; i < Config::kHeight; i += Config::kThreads / Config::kWidth) {
       const int row = tiles.row(place, i + thread / Config::kWidth);
-      const LineProfile& a_profile = tiles.a_profiles[place[kScaleA] + row];
-      const Extent a = ptx::load(&a_profile.extent);
-      const u8* sum = params.magnitudes + place[kA] + line_position(row) * params.pitch + line_position(column);
-      float terms = Modulus::magnitude(ptx::load(sum));
-      if constexpr (Config::kTwins == 2) {
-        const bool is_pure = is_b_pure | ptx::load(&a_profile.parts).is_pure();
-        terms = complex_terms(terms, Modulus::magnitude(ptx::load(sum + params.plane_stride)), is_pure);
+      const u8* bytes = params.magnitudes + place[kA] + line_position(row) * params.pitch + line_position(column);
+      float sums[Config::kTwins];
+#pragma unroll
+      for (int twin = 0; twin < Config::kTwins; twin++) {
+        sums[twin] = Modulus::magnitude(ptx::load(bytes + twin * params.plane_stride));
       }
-      const Span both = overlap(a.span, b.span);  // lines whose nonzeros never meet do no harm
-      fails |= both.first < both.end && (a.mass + b.mass) * params.harm_weight > terms * a.peak * b.peak;
+      fails |= is_harmed(tiles.a_profiles[place[kScaleA] + row].load(), b, sums, params.harm_weight);
     }
     return fails;
-  }
-
-  // If a line is pure, the greater sum is m m', which bounds the moduli's terms. The other bounds each part's, whose
-  // share is twice as large.
-  static TORCH_MMA_DEVICE float complex_terms(float x, float y, bool is_pure) {
-    return is_pure ? fminf(fmaxf(x, y), 2 * fminf(x, y)) : x + y;
   }
 };
 

@@ -19,7 +19,7 @@ RECORD_BYTES, PROFILE_BYTES = 16, 32
 THREADS, _SURVEYED_LINES = 256, 8
 _TURNS = 8  # a kernel that may find its gate shut has at most so many blocks for each that fits, to be soon over
 WORK = "Work<Config, kGuard + 1>"
-_RECORDS, PROFILES = "const LineRecord*", "const LineProfile*"
+RECORDS, PROFILES = "const LineRecord*", "const LineProfile*"
 
 
 class Float64Tiling(NamedTuple):
@@ -38,11 +38,11 @@ class Float64Tiling(NamedTuple):
         return 32 * math.prod(self.tile) // math.prod(self.warp)
 
 
-# For real and for complex results. The first is taken whose stages fit, or at least three of them. A step should have
+# For real and for complex results. The first is taken of which three stages fit, or else the last. A step should have
 # four slices or more: with two, the compiler moves all its loads ahead of all its products.
 FLOAT64_TILINGS = {
-    1: [Float64Tiling((128, 128), (32, 64), 16, 4, 4, True), Float64Tiling((64, 64), (32, 32), 16, 2, 4, resident=2)],
-    2: [Float64Tiling((64, 64), (16, 32), 16, 4, 8), Float64Tiling((64, 64), (16, 32), 16, 2, 8)],
+    1: [Float64Tiling((128, 128), (32, 64), 16, 4, 4, True), Float64Tiling((64, 64), (32, 32), 16, 4, 4, resident=2)],
+    2: [Float64Tiling((64, 64), (16, 32), 16, 4, 8)],
 }
 
 
@@ -61,7 +61,7 @@ class SurveyParams(NamedTuple):
 
 @declared
 class DecideParams(NamedTuple):
-    records: Annotated[list, f"Array<{_RECORDS}, 2>"]
+    records: Annotated[list, f"Array<{RECORDS}, 2>"]
     counts: Annotated[tuple, "Array<i64, 2>"]
     least_cosine: Annotated[int, "alignas(8) float"]
     state: Annotated[Pointer, "u32*"]
@@ -110,8 +110,8 @@ class RebuildParams(NamedTuple):
     slices: int
     slice_stride: int
     is_triangle: int  # only the lower one is wanted
-    a_records: Annotated[Pointer, _RECORDS]
-    b_records: Annotated[Pointer, _RECORDS]
+    a_records: Annotated[Pointer, RECORDS]
+    b_records: Annotated[Pointer, RECORDS]
     uneven: Annotated[Gate, "Gate"]
     extra_bits: int
     verdicts: Annotated[Pointer, "const u8*"]
@@ -128,20 +128,20 @@ def survey(x: Matrix, batch: tuple[int, ...], scheme: Scheme) -> Launch:
         rows=x.rows,
         k=x.columns,
         is_k_major=x.is_row_major,
-        records=_records(x),
+        records=records_of(x),
         profiles=profiles_of(x, batch),
         over_limit=_over(scheme),
         part_margin=float_pair(scheme.part_margin, 0),
         work=work,
     )
     shared = 64 * THREADS
-    kernel = kernel_of("survey", "Survey", work, 4, Source=_source(x), kLines=_SURVEYED_LINES, kSharedBytes=shared)
+    kernel = kernel_of("survey", "Survey", work, 4, Source=source_of(x), kLines=_SURVEYED_LINES, kSharedBytes=shared)
     return Launch(kernel, work.items, arguments, shared)
 
 
 def decide(problem: Problem, scheme: Scheme, state: Pointer, table: Pointer) -> Launch:
     counts, words = tuple([x.batches(problem.batch) * x.rows for x in problem[1:3]]), moduli.table(scheme.twins)
-    records = [_records(problem.a), _records(problem.b)]
+    records = [records_of(problem.a), records_of(problem.b)]
     arguments = DecideParams(records, counts, float_pair(scheme.least_cosine, 0), state, table, words)
     kernel = Kernel("gemm/residues/decide.cuh", "Decide", Config.of(kPlanes=len(words), kThreads=1024), 1024)
     return Launch(kernel, 1, arguments, 256)
@@ -178,7 +178,7 @@ def pack(
         k=x.columns,
         row_bits=0 if x.is_row_major else min(64 // x.number_bytes, 8).bit_length() - 1,
         signs=params.sign_word(x.signs),
-        records=_records(x),
+        records=records_of(x),
         profiles=0 if scheme.even_count else profiles_of(x, batch),
         lesser_plane=lesser_plane,
         over_limit=_over(scheme),
@@ -194,7 +194,7 @@ def pack(
         work=work,
     )
     constants = dict(kWords=scheme.words, kGroup=group, kTwins=scheme.twins, kMostModuli=moduli.MOST_MODULI)
-    kernel = kernel_of("residue_pack", "ResiduePack", work, 4, Source=_source(x), **constants)
+    kernel = kernel_of("residue_pack", "ResiduePack", work, 4, Source=source_of(x), **constants)
     return Launch(kernel, blocks_for(work.items, kernel, gpu, _TURNS if scheme.even_count else 1), arguments)
 
 
@@ -224,8 +224,8 @@ def rebuild(
         slices=slices,
         slice_stride=plane.batch_strides[-1],
         is_triangle=problem.symmetry != 0,
-        a_records=_records(a),
-        b_records=_records(b),
+        a_records=records_of(a),
+        b_records=records_of(b),
         uneven=uneven,
         extra_bits=scheme.extra_bits,
         verdicts=verdicts.planes[0].pointer,
@@ -267,14 +267,14 @@ def _own(x: Matrix, batch: tuple[int, ...]) -> tuple[int, ...]:
     return tuple([size if stride else 1 for size, stride in zip(batch, x.scales.batch_strides)])
 
 
-def _records(x: Matrix) -> Pointer:
+def records_of(x: Matrix) -> Pointer:
     assert x.scales
     return x.scales.pointer
 
 
 def profiles_of(x: Matrix, batch: tuple[int, ...]) -> Pointer:
     """Of an operand with all its lines."""
-    return _records(x).moved(RECORD_BYTES * math.prod(_own(x, batch)) * x.rows)
+    return records_of(x).moved(RECORD_BYTES * math.prod(_own(x, batch)) * x.rows)
 
 
 def _over(scheme: Scheme) -> int:
@@ -285,5 +285,5 @@ def _strided(x: Matrix) -> params.Strided:
     return params.Strided.of(x, True)
 
 
-def _source(x: Matrix, **members: int) -> Config:
+def source_of(x: Matrix, **members: int) -> Config:
     return params.source_config(x.dtype, x.parts, x.width, (1, 1), **members)

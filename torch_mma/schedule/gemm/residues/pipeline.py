@@ -141,15 +141,14 @@ def _stages(
 ) -> Iterator[tuple[list[Launch], Workspace]]:
     """They take turns at all of the workspace but its head."""
     head, tiling, scheme, batch = Workspace(), route.tiling, route.scheme, problem.batch
-    state, table = head.take(8), head.take(8 * len(moduli.table(scheme.twins)))
+    state, table = head.take(12), head.take(8 * len(moduli.table(scheme.twins)))
     own = [problem.a] if problem.symmetry else [problem.a, problem.b]
     operands = [x._replace(scales=_dense(head, _LINE_BYTES, x.rows, 1, batch, x).planes[0]) for x in own]
     a, b = operands[0], problem.b._replace(scales=operands[-1].scales)
     surveyed, (_, m, n, k) = problem._replace(a=a, b=b), problem.shape
     tiles = _tiles(problem, head, state, gpu)
-    hopeless = 1
-    if scheme.extra_count:
-        hopeless += math.ceil((1 - _share_of_float64(problem, scheme, gpu)) * tiles.count * tiles.work)
+    fatal_share = 1 - _share_of_float64(problem, scheme, gpu) if scheme.extra_count else 0
+    hopeless = 1 + math.ceil(fatal_share * tiles.total * tiles.work)
     not_even, hopeful, doubtful = Gate(state, 1, _ANY), Gate(state, 0, hopeless), Gate(state, 1, hopeless)
     surveys = [passes.survey(x, batch, scheme) for x in sorted(operands, key=lambda x: -x.rows)]
     yield [*surveys, passes.decide(surveyed, scheme, state, table)], head
@@ -169,6 +168,7 @@ def _stages(
         # Any of the terms give a lower bound, so one slice of K will do.
         depth = min(k, MOST_DEPTH)
         short = surveyed._replace(a=a._replace(columns=depth), b=b._replace(columns=depth))
+        yield [uneven.sample(short._replace(gate=doubtful), tiles, scheme, fatal_share)], head
         if scheme.twins == 2:  # A's lesser parts meet B's greater ones, so the two cannot share their planes
             short = short._replace(symmetry=0)
         # Each tile gets a verdict, also above the diagonal.
@@ -214,7 +214,7 @@ def _tiles(problem: Problem, workspace: Workspace, state: Pointer, gpu: Gpu) -> 
     rows, columns = ceil_div(m, tiling.tile[0]), ceil_div(n, tiling.tile[1])
     count = batches * rows * columns
     verdicts = _dense(workspace, 1, rows, columns, problem.batch)
-    return Tiles(tiling, verdicts, workspace.take(SPAN_BYTES * count), count, state, state.moved(4))
+    return Tiles(tiling, verdicts, workspace.take(SPAN_BYTES * count), count, state, state.moved(4), state.moved(8))
 
 
 def _share_of_float64(problem: Problem, scheme: Scheme, gpu: Gpu) -> float:

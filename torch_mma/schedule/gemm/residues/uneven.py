@@ -1,19 +1,20 @@
-"""The launches that only uneven 64-bit data takes: csrc/gemm/residues/{verdict,float64_gemm}.cuh."""
+"""The launches that only uneven 64-bit data takes: csrc/gemm/residues/{sample,verdict,float64_gemm}.cuh."""
 
 import math
 from typing import Annotated, NamedTuple
 
 from ...gpu import Gpu
-from ...launch import VECTOR_BYTES, Config, Kernel, Launch, Pointer, ceil_div, declared, float_pair
+from ...launch import VECTOR_BYTES, Config, Kernel, Launch, Pointer, ceil_div, declared, double_word, float_pair
 from .. import params
 from ..params import Repair, Track
 from ..problem import Gate, Matrix, Problem
 from . import moduli, passes
 from .moduli import Scheme
-from .passes import PROFILES, THREADS, WORK, Float64Tiling
+from .passes import PROFILES, RECORDS, THREADS, WORK, Float64Tiling
 
 SPAN_BYTES = 8
 TILE_WORK = 64  # the state counts a tile that sums all of K as so much
+_SAMPLES = 128
 _BAND_ROWS = 1024  # of the result: tiles that run together then form a near-square patch
 
 
@@ -23,14 +24,15 @@ class Tiles(NamedTuple):
     tiling: Float64Tiling
     verdicts: Matrix
     spans: Pointer  # they lie as the verdicts do
-    count: int
+    total: int  # how many there are
     state: Pointer
     tickets: Pointer  # by which the float64 kernel's blocks claim tiles
+    failures: Pointer  # among the sampled elements
 
     @property
     def work(self) -> int:
         """Of one tile. That of all must fit the state."""
-        return min(TILE_WORK, 2**31 // self.count)
+        return min(TILE_WORK, 2**31 // self.total)
 
 
 @declared
@@ -50,7 +52,27 @@ class TileCheck(NamedTuple):
 @declared
 class FindSpansParams(NamedTuple):
     tiles: Annotated[TileCheck, "TileCheck<Config>"]
-    tickets: Annotated[Pointer, "u32*"]  # it clears them
+    tickets: Annotated[Pointer, "u32*"]  # it clears these two
+    failures: Annotated[Pointer, "u32*"]
+    work: Annotated[params.Work, WORK]
+
+
+@declared
+class SampleParams(NamedTuple):
+    a: Annotated[params.Strided, "Strided<A>"]
+    b: Annotated[params.Strided, "Strided<B>"]
+    rows: int
+    columns: int
+    k: int
+    a_records: Annotated[Pointer, RECORDS]
+    b_records: Annotated[Pointer, RECORDS]
+    a_profiles: Annotated[Pointer, PROFILES]
+    b_profiles: Annotated[Pointer, PROFILES]
+    over_limit: Annotated[int, "double"]
+    harm_weight: Annotated[int, "alignas(8) float"]
+    failures: Annotated[Pointer, "u32*"]
+    too_many: int
+    state: Annotated[Pointer, "u32*"]
     work: Annotated[params.Work, WORK]
 
 
@@ -93,21 +115,46 @@ class Float64Params(NamedTuple):
 
 def tiling_for(problem: Problem, gpu: Gpu) -> Float64Tiling:
     """With as many of its stages as fit."""
+    reserved = gpu.chip.reserved_shared_bytes
     for tiling in passes.FLOAT64_TILINGS[problem.out.parts]:
         stage, rest = _shared_bytes(problem, tiling)
-        reserved = gpu.chip.reserved_shared_bytes
         room = (gpu.shared_bytes + reserved) // tiling.resident - reserved
-        stages = min((room - rest) // stage, tiling.stages)
-        if stages >= min(tiling.stages, 3):
-            return tiling._replace(stages=stages)
-    raise AssertionError("the last tiling fits every chip with int8 tensor cores")
+        stages = (room - rest) // stage
+        if stages >= 3:
+            break
+    return tiling._replace(stages=min(stages, tiling.stages))
 
 
 def find_spans(problem: Problem, tiles: Tiles, gpu: Gpu) -> Launch:
     work = _work(problem, tiles)
     kernel = passes.kernel_of("verdict", "FindSpans", work, 4, **_geometry(tiles))
-    arguments = FindSpansParams(_tile_check(problem, tiles), tiles.tickets, work)
+    arguments = FindSpansParams(_tile_check(problem, tiles), tiles.tickets, tiles.failures, work)
     return Launch(kernel, passes.blocks_for(ceil_div(work.items, THREADS // 32), kernel, gpu, 1), arguments)
+
+
+def sample(problem: Problem, tiles: Tiles, scheme: Scheme, fatal_share: float) -> Launch:
+    """If that share of the sampled elements fails, it raises the state to the end of its own gate."""
+    a, b, (batches, m, n, k) = problem.a, problem.b, problem.shape
+    work = passes.work_over(problem, [(ceil_div(_SAMPLES, batches), 1, Track.ROW)])
+    arguments = SampleParams(
+        a=_strided(a),
+        b=_strided(b),
+        rows=m,
+        columns=n,
+        k=k,
+        a_records=passes.records_of(a),
+        b_records=passes.records_of(b),
+        a_profiles=passes.profiles_of(a, problem.batch),
+        b_profiles=passes.profiles_of(b, problem.batch),
+        over_limit=double_word(1 / scheme.limit),
+        harm_weight=float_pair(scheme.harm_weight, 0),
+        failures=tiles.failures,
+        too_many=math.ceil(fatal_share * work.items),
+        state=tiles.state,
+        work=work,
+    )
+    kernel = passes.kernel_of("sample", "Sample", work, 1, A=passes.source_of(a), B=passes.source_of(b))
+    return Launch(kernel._replace(threads=32), work.items, arguments)
 
 
 def verdict(problem: Problem, magnitudes: Matrix, tiles: Tiles, scheme: Scheme, hopeful: Gate, gpu: Gpu) -> Launch:
@@ -205,7 +252,7 @@ def _shared_bytes(problem: Problem, tiling: Float64Tiling) -> tuple[int, int]:
 
 def _source(x: Matrix, rows: int, depth: int) -> Config:
     _, pitch = _lines(x, rows, depth)
-    return params.source_config(x.dtype, x.parts, x.width, (1, 1), kKMajor=x.is_row_major, kPitch=pitch)
+    return passes.source_of(x, kKMajor=x.is_row_major, kPitch=pitch)
 
 
 def _strided(x: Matrix) -> params.Strided:
