@@ -1,9 +1,11 @@
 // Multiplies one stage of 32-bit numbers with wgmma, on the direct route. Each warp splits its 16 rows of A into TF32
 // in registers. wgmma takes B only from shared memory and K-major, so the block first rewrites it there as split
-// planes. A block's tensor cores idle meanwhile, and other blocks on the SM fill the gap.
+// planes. With two stages, a block's tensor cores idle meanwhile, and other blocks on the SM fill the gap. With more,
+// it looks ahead: it has two sets of planes, and rewrites the next stage while this one is multiplied.
 #pragma once
 
 #include <gemm/hopper_tile.cuh>
+#include <gemm/pieces.cuh>
 #include <gemm/warp_tiles.cuh>
 #include <ptx/barrier.cuh>
 #include <ptx/wgmma.cuh>
@@ -25,12 +27,19 @@ struct GroupMultiplier {
     return 2 * ((level * kPlanesB + plane) * Config::kTileK + k);
   }
   using Planes = SwizzledBoxes<Config::kTileN, 2 * B::kLevels * kPlanesB * Config::kTileK, true>;
-  static constexpr int kScratchBytes = Planes::kBytes;
-  static constexpr bool kFreesStage = true;
+  static constexpr bool kLooksAhead = Config::kStages > 2, kFreesStage = !kLooksAhead;
+  static constexpr int kScratchBytes = (1 + kLooksAhead) * Planes::kBytes;
+
+  // A block barrier must follow, before `step` is multiplied.
+  static TORCH_MMA_DEVICE void look_ahead(const typename Tiles::Stage& stage, int step,
+                                          typename Tiles::Passes& passes) {
+    passes.with_halves([&](auto&, auto& halves_b) { rewrite(stage.b, halves_b, planes_of(step)); });
+  }
 
   template <class Meanwhile>
   static TORCH_MMA_DEVICE void multiply(typename Tiles::Accumulators& accumulators, const typename Tiles::Stage& stage,
-                                        typename Tiles::Passes& passes, u32 imaginary_sign, Meanwhile meanwhile) {
+                                        int step, typename Tiles::Passes& passes, u32 imaginary_sign,
+                                        Meanwhile meanwhile) {
     A a[kGroups];
     passes.with_halves([&](auto& halves_a, auto& halves_b) {
       auto fragments = A::iterator(stage.a, Tiles::warp_corner().row);
@@ -39,40 +48,57 @@ struct GroupMultiplier {
         fragments.set_k_group(group);
         a[group].load(fragments, 0, halves_a, imaginary_sign);
       }
-      rewrite(stage.b, halves_b);
+      if constexpr (!kLooksAhead) rewrite(stage.b, halves_b, planes_of(step));
     });
-    ptx::fence_async_proxy();
-    ptx::sync_block();
+    if constexpr (!kLooksAhead) ptx::sync_block();
 
-    // If numbers are not split, a piece is all of the stage, and goes straight into its sum.
-    constexpr int kPieceGroups = Config::kSplit ? Config::kPiece / Macro::kK : kGroups;
-    static_for<Math::kSums * Math::kTerms>([&](auto index) {
-      constexpr int kIndex = decltype(index)::kValue, kSum = kIndex / Math::kTerms, kTerm = kIndex % Math::kTerms;
-      auto& sum = accumulators[kSum][0][0];
+    const u64 planes = Planes::descriptor(planes_of(step), 0);
+    if constexpr (Config::kSplit) {
+      add_pieces(accumulators, a, planes, passes.unscale(), meanwhile);
+    } else {
+      static_for<Math::kSums * Math::kTerms>([&](auto index) {
+        constexpr int kSum = decltype(index)::kValue / Math::kTerms, kTerm = decltype(index)::kValue % Math::kTerms;
+        start<kSum, kTerm>(accumulators[kSum][0][0], a, planes, 0, kGroups);
+      });
+      meanwhile();
+      ptx::wgmma_wait<0>();
 #pragma unroll
-      for (int first = 0; first < kGroups; first += kPieceGroups) {
-        float piece[Macro::kOutputs];
-        start<kSum, kTerm>(Config::kSplit ? piece : sum, a, first, smaller(first + kPieceGroups, kGroups));
-        if (kIndex == 0 && first == 0) meanwhile();
-        if constexpr (Config::kSplit) {
-          ptx::wgmma_wait<0>();
-          ptx::pin(piece);
-#pragma unroll
-          for (int i = 0; i < Macro::kOutputs; i++) sum[i] += piece[i];
-          ptx::pin(sum);
-        }
-      }
-    });
-    if constexpr (!Config::kSplit) ptx::wgmma_wait<0>();
-#pragma unroll
-    for (int sum = 0; sum < Math::kSums; sum++) ptx::pin(accumulators[sum][0][0]);
+      for (int sum = 0; sum < Math::kSums; sum++) ptx::pin(accumulators[sum][0][0]);
+    }
   }
 
  private:
+  static TORCH_MMA_DEVICE char* planes_of(int step) {
+    return ptx::shared_memory() + (step & kLooksAhead) * Planes::kBytes;
+  }
+
+  // A step's pieces go through K, then the terms, and then the sums.
+  template <class Meanwhile>
+  static TORCH_MMA_DEVICE void add_pieces(typename Tiles::Accumulators& accumulators, const A (&a)[kGroups], u64 planes,
+                                          float unscale, Meanwhile meanwhile) {
+    constexpr int kPieceGroups = Config::kPiece / Macro::kK;
+    constexpr int kOfTerm = (kGroups - 1) / kPieceGroups + 1, kOfSum = Math::kTerms * kOfTerm;
+    const auto start_piece = [&](auto index, auto& piece) {
+      constexpr int kIndex = decltype(index)::kValue, kFirst = kIndex % kOfTerm * kPieceGroups;
+      constexpr int kEnd = smaller(kFirst + kPieceGroups, kGroups);
+      start<kIndex / kOfSum, kIndex % kOfSum / kOfTerm>(piece, a, planes, kFirst, kEnd);
+      if (kIndex == Config::kPieceBuffers - 1) meanwhile();
+    };
+    const auto fold = [&](auto index, const auto& piece) {
+      auto& sum = accumulators[decltype(index)::kValue / kOfSum][0][0];
+#pragma unroll
+      for (int i = 0; i < Macro::kOutputs; i++) sum[i] = fmaf(piece[i], unscale, sum[i]);
+      ptx::pin(sum);
+    };
+    static_assert(Config::kPieceBuffers <= Math::kSums * kOfSum, "`meanwhile` runs once the buffers are all in use");
+    float buffers[Config::kPieceBuffers][Macro::kOutputs];
+    for_each_piece<Math::kSums * kOfSum>(buffers, start_piece, fold);
+  }
+
   // Starts one term's products over some groups of K. Those of split numbers start from zero.
   template <int kSum, int kTerm>
-  static TORCH_MMA_DEVICE void start(float (&d)[Macro::kOutputs], const A (&a)[kGroups], int first, int end) {
-    const u64 planes = Planes::descriptor(ptx::shared_memory(), 0);
+  static TORCH_MMA_DEVICE void start(float (&d)[Macro::kOutputs], const A (&a)[kGroups], u64 planes, int first,
+                                     int end) {
     ptx::wgmma_fence();
 #pragma unroll
     for (int product = Config::kSplit ? 0 : kSplitProducts - 1; product < kSplitProducts; product++) {
@@ -88,7 +114,7 @@ struct GroupMultiplier {
 
   // A thread takes four of K, which is 16 bytes of each plane. Neighbours take different rows, and so different banks.
   template <class Halves>
-  static TORCH_MMA_DEVICE void rewrite(const float* tile, Halves& halves) {
+  static TORCH_MMA_DEVICE void rewrite(const float* tile, Halves& halves, char* planes) {
     using Layout = typename B::Layout;
     constexpr int kWidth = Layout::kWidth, kRun = Layout::kKMajor ? 4 / kWidth : 1;
     constexpr u32 kChunks = Config::kTileN * Config::kTileK / 4, kPasses = (kChunks - 1) / Tiles::kThreads + 1;
@@ -119,11 +145,12 @@ struct GroupMultiplier {
         for (int i = 0; i < 4; i++) halves.split(numbers[pass][plane][i], levels[0][i], levels[B::kLevels - 1][i]);
 #pragma unroll
         for (int level = 0; level < B::kLevels; level++) {
-          char* target = ptx::shared_memory() + Planes::offset(row, position(level, plane, k));
+          char* target = planes + Planes::offset(row, position(level, plane, k));
           ptx::store(reinterpret_cast<Vector<u32, 4>*>(target), levels[level]);
         }
       }
     });
+    ptx::fence_async_proxy();
   }
 };
 

@@ -5,6 +5,7 @@
 #include <gemm/algebra.cuh>
 #include <gemm/hopper_store.cuh>
 #include <gemm/hopper_tile.cuh>
+#include <gemm/pieces.cuh>
 #include <primitives/barrier.cuh>
 #include <ptx/wgmma.cuh>
 
@@ -138,9 +139,9 @@ struct HopperGemm {
           TileB::moved(b, plane_b, fragment % kRepeatN * kMacroN, k_b), accumulate);
     }
 
-    // One piece of a split product, from `first` on in the planes.
+    // Starts one piece of a split product, from `first` on in the planes.
     template <int kSum, int kTerm>
-    TORCH_MMA_DEVICE void multiply_piece(float (&piece)[kRegisters], int fragment, int first) const {
+    TORCH_MMA_DEVICE void start_piece(float (&piece)[kRegisters], int fragment, int first) const {
       ptx::wgmma_fence();
 #pragma unroll
       for (int product = 0; product < kSplitProducts; product++) {
@@ -151,8 +152,6 @@ struct HopperGemm {
         }
       }
       ptx::wgmma_commit();
-      ptx::wgmma_wait<0>();
-      ptx::pin(piece);
     }
   };
 
@@ -234,29 +233,32 @@ struct HopperGemm {
   template <class Acquire, class Release>
   static TORCH_MMA_DEVICE void sum_in_pieces(Accumulators& parts, int steps, int run_steps, Ring& ring, Acquire acquire,
                                              Release release) {
-    float piece[kRegisters] = {};
+    // A step's pieces go through the fragments, then K, then the terms, and then the sums.
+    constexpr int kOfTerm = kFragments * Config::kTileK / (2 * Config::kPiece), kOfSum = Math::kTerms * kOfTerm;
+    constexpr int kOfStage = Math::kSums / kPasses * kOfSum;
+    static_assert(Config::kPieceBuffers == 1 || !Math::kGauss, "a stage is released before the next is acquired");
+    float buffers[Config::kPieceBuffers][kRegisters] = {};
     for_each_step<Config::kLong>(parts, steps, run_steps, [&] {
       Operands operands;
-      static_for<Math::kSums * Math::kTerms>([&](auto index) {
-        constexpr int kIndex = decltype(index)::kValue, kSum = kIndex / Math::kTerms, kTerm = kIndex % Math::kTerms;
-        constexpr int kPieces = Config::kTileK / (2 * Config::kPiece) * kFragments;
-        constexpr bool kEndsStage = Math::kGauss || kIndex == Math::kSums * Math::kTerms - 1;
-        if (Math::kGauss || kIndex == 0) operands = acquire();
-#pragma unroll
-        for (int p = 0; p < kPieces; p++) {
-          const int f = p % kFragments;
-          operands.template multiply_piece<kSum, kTerm>(piece, f, p / kFragments * 2 * Config::kPiece);
-          if (kEndsStage && p == kPieces - 1) {
-            release(ring.stage);
-            ring.advance();
-          }
-#pragma unroll
-          for (int i = 0; i < kRegisters; i++)
-            Math::fold(kSum, piece[i], parts[0][f][i], parts[kAccumulators - 1][f][i]);
-          ptx::pin(parts[0][f]);
-          ptx::pin(parts[kAccumulators - 1][f]);
+      const auto start = [&](auto index, auto& piece) {
+        constexpr int kIndex = decltype(index)::kValue;
+        constexpr int kFirst = kIndex % kOfTerm / kFragments * 2 * Config::kPiece;
+        if (kIndex % kOfStage == 0) operands = acquire();
+        operands.template start_piece<kIndex / kOfSum, kIndex % kOfSum / kOfTerm>(piece, kIndex % kFragments, kFirst);
+      };
+      const auto fold = [&](auto index, const auto& piece) {
+        constexpr int kIndex = decltype(index)::kValue;
+        if ((kIndex + 1) % kOfStage == 0) {
+          release(ring.stage);
+          ring.advance();
         }
-      });
+        auto &real = parts[0][kIndex % kFragments], &imag = parts[kAccumulators - 1][kIndex % kFragments];
+#pragma unroll
+        for (int i = 0; i < kRegisters; i++) Math::fold(kIndex / kOfSum, piece[i], real[i], imag[i]);
+        ptx::pin(real);
+        ptx::pin(imag);
+      };
+      for_each_piece<Math::kSums * kOfSum>(buffers, start, fold);
     });
   }
 

@@ -54,10 +54,9 @@ class Judge {
   using Sums = Suspect<Config>;
   using Math = typename Sums::Math;
   static constexpr int kParts = Math::kParts;
-  // A block takes one tile, and has a thread for each of its lines: the rows, then the columns.
-  static constexpr int kSide = Config::kJudgedSide, kLines = 2 * kSide, kWarps = kLines / kWarpSize;
+  // A block takes one tile. Its lines are the rows, then the columns.
+  static constexpr int kSide = Config::kJudgedSide, kLines = 2 * kSide, kWarps = Config::kThreads / kWarpSize;
   static constexpr int kRowsEach = kSide / kWarps, kColumnsEach = kSide / kWarpSize;  // of a thread, in a whole tile
-  static_assert(kRowsEach * kColumnsEach <= 64, "a thread's suspects are the bits of one word");
 
   struct Line {
     float lost[2], norm[2];
@@ -126,17 +125,18 @@ class Judge {
     Line worst = {{}, {}, 0, 0, 1};
 #pragma unroll
     for (int part = 0; part < kPlanes; part++) {
-      float lost = 0, norm = 0, least_large = 1;
+      const float k = int(params_.k);
+      float losses = 0, squares = 0, least_large = k;
 #pragma unroll
       for (const RowRecord& x : records) {
-        lost = fmaxf(lost, x.part[part].lost);
-        norm = fmaxf(norm, x.part[part].norm);
+        losses = fmaxf(losses, x.part[part].losses);
+        squares = fmaxf(squares, x.part[part].squares);
         if (x.end) least_large = fminf(least_large, x.part[part].large);
       }
       // Positive floats order as their bits do, and integers are reduced in one instruction.
-      worst.lost[part] = bit_cast<float>(warp_reduce<Max>(bit_cast<u32>(lost)));
-      worst.norm[part] = bit_cast<float>(warp_reduce<Max>(bit_cast<u32>(norm)));
-      large[part] = bit_cast<float>(warp_reduce<Min>(bit_cast<u32>(least_large)));
+      worst.lost[part] = sqrtf(bit_cast<float>(warp_reduce<Max>(bit_cast<u32>(losses))));
+      worst.norm[part] = sqrtf(bit_cast<float>(warp_reduce<Max>(bit_cast<u32>(squares))));
+      large[part] = bit_cast<float>(warp_reduce<Min>(bit_cast<u32>(least_large))) / k;
     }
     return worst;
   }
@@ -159,12 +159,11 @@ class Judge {
   }
 
   TORCH_MMA_DEVICE void judge_tile() {
-    shared().lines[thread_] = read_line();
+    if (thread_ < kLines) shared().lines[thread_] = read_line();
     if (thread_ == 0) shared().suspect_count = shared().spent = 0;
     ptx::sync_block();
-    const bool has_harmed_line = ptx::sync_block_or(measure_all());
-    const bool is_hopeless = has_harmed_line || shared().suspect_count > params_.most_suspects;
-    if (!ptx::sync_block_or(is_hopeless || !settle_suspects()) || thread_ > 0) return;
+    const bool is_hopeless = !find_suspects() || ptx::sync_block_or(!settle_suspects());
+    if (!is_hopeless || thread_ > 0) return;
     // Each slice of K is an item of its own to the kernel that repairs.
     u32* entries = params_.work.listed + 1 + ptx::atomic_add(params_.work.listed, u32(params_.slices));
     for (int slice = 0; slice < params_.slices; slice++)
@@ -178,8 +177,13 @@ class Judge {
     const u32 scale = ptx::load((is_column ? params_.b_scales : params_.a_scales) + line_index(is_column, own));
     const bool exists = is_column ? left_ + own < params_.epilogue.columns : top_ + own < params_.epilogue.rows;
     if (!exists || !x.end) return {};
-    const float unit = bit_cast<float>((254u << 23) - scale);
-    return {{x.part[0].lost, x.part[1].lost}, {x.part[0].norm, x.part[1].norm}, unit, x.first, x.end};
+    Line line = {{}, {}, bit_cast<float>((254u << 23) - scale), x.first, x.end};
+#pragma unroll
+    for (int part = 0; part < kParts; part++) {
+      line.lost[part] = sqrtf(x.part[part].losses);
+      line.norm[part] = sqrtf(x.part[part].squares);
+    }
+    return line;
   }
 
   // One of this thread's, within the tile.
@@ -187,19 +191,19 @@ class Judge {
     return {index / kColumnsEach * kWarps + thread_ / kWarpSize, index % kColumnsEach * kWarpSize + int(lane())};
   }
 
-  // Notes the elements that their own size does not clear, and returns whether this thread found a harmed line.
-  TORCH_MMA_DEVICE bool measure_all() {
+  // Notes the elements that their own size does not clear. It returns false, to all threads, as soon as those are too
+  // many or a line is harmed.
+  TORCH_MMA_DEVICE bool find_suspects() {
     constexpr int kRowsAtOnce = 2 / kParts, kAtOnce = kRowsAtOnce * kColumnsEach;
     float column_excess[kParts][kColumnsEach] = {};
-    bool is_harmed = false;
-    u64 suspects = 0;
 #pragma unroll 1
     for (int first = 0; first < kRowsEach * kColumnsEach; first += kAtOnce) {
       Measure measures[kAtOnce][kParts];
       measure(measures, [&](int i) -> Coordinates<int> {
         return {element(i).row + first / kColumnsEach * kWarps, element(i).column};
       });
-      u32 bits = 0;
+      bool is_harmed = false;
+      u32 suspects = 0;
 #pragma unroll
       for (int part = 0; part < kParts; part++) {
         float row_excess[kRowsAtOnce] = {};
@@ -208,27 +212,27 @@ class Judge {
           const float excess = measures[i][part].excess(params_.line_share);
           row_excess[i / kColumnsEach] += excess;
           column_excess[part][i % kColumnsEach] += excess;
-          bits |= u32{measures[i][part].excess(params_.share) > 0} << i;
+          suspects |= u32{measures[i][part].excess(params_.share) > 0} << i;
         }
 #pragma unroll
         for (const float excess : row_excess) is_harmed |= warp_reduce<Sum>(excess) > 0;
       }
-      suspects |= u64{bits} << first;
+      if (ptx::sync_block_or(is_harmed || !note(suspects, first))) return false;
     }
-    note_suspects(suspects);
-    return is_column_harmed(column_excess) || is_harmed;
+    return !ptx::sync_block_or(is_column_harmed(column_excess));
   }
 
-  TORCH_MMA_DEVICE void note_suspects(u64 suspects) {
-    if (!suspects) return;
-    const u32 count = __popc(suspects) + __popc(suspects >> 32);
-    u32 place = ptx::atomic_add(&shared().suspect_count, count);
-    if (place + count > params_.most_suspects) return;
+  // Bit i of `suspects` stands for this thread's element first + i. It returns false if the tile has too many.
+  TORCH_MMA_DEVICE bool note(u32 suspects, int first) {
+    if (!suspects) return true;
+    u32 place = ptx::atomic_add(&shared().suspect_count, u32(__popc(suspects)));
+    if (place + __popc(suspects) > params_.most_suspects) return false;
 #pragma unroll 1
     for (; suspects; suspects &= suspects - 1) {
-      const auto at = element(u32(suspects) ? __ffs(suspects) - 1 : __ffs(suspects >> 32) + 31);
+      const auto at = element(first + __ffs(suspects) - 1);
       shared().suspects[place++] = at.row * kSide + at.column;
     }
+    return true;
   }
 
   // Each thread gives its excess in its own columns, and gets the verdict on one column in one part.
@@ -251,7 +255,7 @@ class Judge {
   TORCH_MMA_DEVICE void measure(Measure (&measures)[kCount][kParts], Where where) const {
     const auto& epilogue = params_.epilogue;
     auto corner = epilogue.corner(tile_.place, top_, left_);
-    Complex<float> stored[kCount] = {}, addends[kCount] = {};
+    Complex<float> stored[kCount] = {};
 #pragma unroll 1
     for (int slice = 0; slice < int(params_.measured_slices); slice++, corner.pointer += params_.slice_stride) {
 #pragma unroll
@@ -260,42 +264,45 @@ class Judge {
         stored[i] = {stored[i].real + x.real, stored[i].imag + x.imag};
       }
     }
-    if constexpr (Out::kAffine) {
-      epilogue.add_addend(addends, tile_.place,
-                          [&](int i) { return Coordinates<int>{top_ + where(i).row, left_ + where(i).column}; });
-    }
+    const u32 is_decided = Out::kAffine && params_.is_affine ? to_products(stored, where) : 0;
 #pragma unroll
     for (int i = 0; i < kCount; i++) {
       const Line &row = shared().lines[where(i).row], &column = shared().lines[kSide + where(i).column];
-      const Complex<float> sizes = product_sizes(stored[i], addends[i]);
 #pragma unroll
       for (int part = 0; part < kParts; part++) {
-        // In the order that cannot overflow early.
-        const float size =
-            (part ? sizes.imag : sizes.real) * fminf(row.unit, column.unit) * fmaxf(row.unit, column.unit);
-        // An addend that is not finite decides its element. Any other overflow gives no lower bound, since the harm
-        // itself may have caused it.
-        const bool is_decided = !is_finite(addends[i].real) || !is_finite(addends[i].imag);
-        const float bound = is_decided ? 0 : harm(row, column, part);
+        // In the order that cannot overflow early. An overflow gives no lower bound: the harm may have caused it.
+        const float x = part ? stored[i].imag : stored[i].real;
+        const float size = x * fminf(row.unit, column.unit) * fmaxf(row.unit, column.unit);
+        const float bound = is_decided >> i & 1 ? 0 : harm(row, column, part);
         measures[i][part] = {bound * bound, is_finite(size * size) ? size * size : 0};
       }
     }
   }
 
-  // The magnitudes of the product's parts, from stored = alpha * product + addend.
-  TORCH_MMA_DEVICE Complex<float> product_sizes(Complex<float> stored, Complex<float> addend) const {
-    if constexpr (!Out::kAffine) return {fabsf(stored.real), fabsf(stored.imag)};
+  // Takes results, which are alpha * product + addend, to the magnitudes of the product's parts. An addend that is not
+  // finite decides its element, and it returns a bit for each of those.
+  template <int kCount, class Where>
+  TORCH_MMA_DEVICE u32 to_products(Complex<float> (&results)[kCount], Where where) const {
+    Complex<float> addends[kCount] = {};
+    u32 is_decided = 0;
+    params_.epilogue.add_addend(addends, tile_.place,
+                                [&](int i) { return Coordinates<int>{top_ + where(i).row, left_ + where(i).column}; });
     const Scalar<float> alpha = params_.epilogue.alpha;
     const float over_alpha = 1 / fmaxf(fabsf(alpha.real) + fabsf(alpha.imag), 0x1p-126f);
-    Complex<float> x = {stored.real - addend.real, stored.imag - addend.imag};
-    // The addend is no part of the product, but its rounding hides a harm as small.
-    Complex<float> hidden = {fabsf(stored.real) * params_.rounding, fabsf(stored.imag) * params_.rounding};
-    if (Out::kParts == 2 && alpha.imag != 0) {
-      const float cosine = alpha.real * over_alpha, sine = alpha.imag * over_alpha;  // or up to a third less
-      x = {fmaf(cosine, x.real, sine * x.imag), fmaf(cosine, x.imag, -sine * x.real)};
-      hidden.real = hidden.imag = fminf(hidden.real, hidden.imag);
+#pragma unroll
+    for (int i = 0; i < kCount; i++) {
+      Complex<float> x = {results[i].real - addends[i].real, results[i].imag - addends[i].imag};
+      // The addend is no part of the product, but its rounding hides a harm as small.
+      Complex<float> hidden = {fabsf(results[i].real) * params_.rounding, fabsf(results[i].imag) * params_.rounding};
+      if (Out::kParts == 2 && alpha.imag != 0) {
+        const float cosine = alpha.real * over_alpha, sine = alpha.imag * over_alpha;  // or up to a third less
+        x = {fmaf(cosine, x.real, sine * x.imag), fmaf(cosine, x.imag, -sine * x.real)};
+        hidden.real = hidden.imag = fminf(hidden.real, hidden.imag);
+      }
+      results[i] = {fmaxf(fabsf(x.real), hidden.real) * over_alpha, fmaxf(fabsf(x.imag), hidden.imag) * over_alpha};
+      is_decided |= u32{!is_finite(addends[i].real) || !is_finite(addends[i].imag)} << i;
     }
-    return {fmaxf(fabsf(x.real), hidden.real) * over_alpha, fmaxf(fabsf(x.imag), hidden.imag) * over_alpha};
+    return is_decided;
   }
 
   // The warps take suspects in turn, and return false if the budget runs out. What a suspect costs does not depend on

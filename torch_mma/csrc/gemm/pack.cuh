@@ -90,16 +90,19 @@ struct PackOperand {
 #pragma unroll 1
     for (int round = last; round >= first; round -= round_groups) {
       if (!Job::kScaled || round != last) read(x, round);
+      const auto write_round = [&](auto is_plain) {
 #pragma unroll
-      for (int held = 0; held < kHeld; held++) {
-        const int group = round + held * lanes;
-        if (held > 0 && group >= end) break;
+        for (int held = 0; held < kHeld; held++) {
+          const int group = round + held * lanes;
+          if (held > 0 && group >= end) break;
 #pragma unroll
-        for (int r = 0; r < kRows; r++) {
-          write(params, params.target + place[kTarget] + r * params.target_row_stride, group, x[held], r, scales[r],
-                tallies[r]);
+          for (int r = 0; r < kRows; r++) {
+            Packed* row = params.target + place[kTarget] + r * params.target_row_stride;
+            write<decltype(is_plain)::kValue>(params, row, group, x[held], r, scales[r], tallies[r]);
+          }
         }
-      }
+      };
+      !Job::kScaled || is_plain(x, scales) ? write_round(Constant<true>{}) : write_round(Constant<!Job::kScaled>{});
     }
     if constexpr (Job::kScaled) record(params, place[kScale], team, totals, tallies, lane, end > 0);
   }
@@ -162,6 +165,23 @@ struct PackOperand {
     return larger(totals.extents[r] >> 23, 15u) - 14;
   }
 
+  // Whether no number of a round is tiny or infinite. Most rounds are so, and then take half the instructions.
+  static TORCH_MMA_DEVICE bool is_plain(const Round& x, const float (&scales)[kRows]) {
+    constexpr float kScaleOfInfinity = 0x1p-114f;
+    bool is_plain = true;
+#pragma unroll
+    for (int r = 0; r < kRows; r++) {
+      u32 least = ~0u;  // a magnitude's bits, doubled, less one: zero wraps around to the top
+#pragma unroll
+      for (int i = 0; i < kHeld * Source::kPlanes * kGroup; i++) {
+        const float number = x[i / (Source::kPlanes * kGroup)][i / kGroup % Source::kPlanes][r][i % kGroup];
+        least = smaller(least, 2 * bit_cast<u32>(number) - 1);
+      }
+      is_plain &= !(bit_cast<float>(least / 2) * scales[r] < Halves::kTiny) && scales[r] != kScaleOfInfinity;
+    }
+    return is_plain;
+  }
+
   static TORCH_MMA_DEVICE void record(const Params& params, i64 index, const Team& team, Totals& totals,
                                       const Tallies (&tallies)[kRows], u32 lane, bool exists) {
     const TallyUnits units(params.k, Job::kSplit ? 0 : 2);
@@ -202,6 +222,7 @@ struct PackOperand {
     return place;
   }
 
+  template <bool kPlain>
   static TORCH_MMA_DEVICE void write(const Params& params, Packed* row, int group, const Block& x, int r, float scale,
                                      Tallies& tallies) {
     const i64 k = i64{group} * kGroup, position = Job::kSplit ? k + k / kSplitRun * kSplitRun : k;
@@ -220,7 +241,7 @@ struct PackOperand {
       float y[kGroup], for_high[kGroup];
 #pragma unroll
       for (int i = 0; i < kGroup; i++) y[i] = for_high[i] = value(plane, i);
-      if (Job::kScaled && plane < Source::kPlanes) count(tallies[plane], x[plane][r], y, for_high);
+      if (Job::kScaled && plane < Source::kPlanes) count<kPlain>(tallies[plane], x[plane][r], y, for_high);
 
       Vector<Vector<Packed, 2>, kGroup / 2> high, low;
 #pragma unroll
@@ -237,18 +258,14 @@ struct PackOperand {
   }
 
   // Tallies the numbers `x`, which are `y` once scaled, and clamps what becomes their high halves.
+  template <bool kPlain>
   static TORCH_MMA_DEVICE void count(Tally& tally, const float (&x)[kGroup], const float (&y)[kGroup],
                                      float (&for_high)[kGroup]) {
-    float least = Halves::kTiny;
 #pragma unroll
     for (int i = 0; i < kGroup; i++) {
       tally.squares = fmaf(y[i], y[i], tally.squares);
       tally.capped += fminf(fabsf(y[i]), RowRecord::kLarge);
-      least = fminf(least, fabsf(y[i]));
-    }
-    if (least == Halves::kTiny && is_finite(tally.squares)) return;
-#pragma unroll
-    for (int i = 0; i < kGroup; i++) {
+      if constexpr (kPlain) continue;
       for_high[i] = Halves::clamped(y[i], x[i] == 0);
       if (fabsf(y[i]) < Halves::kTiny && x[i] != 0) {
         tally.losses = fmaf(Halves::loss(y[i]), Halves::loss(y[i]), tally.losses);

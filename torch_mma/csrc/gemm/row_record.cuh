@@ -12,9 +12,9 @@ struct alignas(16) RowRecord {
 
   // Its real parts, or its imaginary ones.
   struct Part {
-    float norm;   // at least their 2-norm
-    float lost;   // at least the 2-norm of what the tiny ones lose
-    float large;  // at most the share of large ones. A number below kLarge counts as that fraction of one
+    float squares;  // at least the sum of theirs
+    float losses;   // at least the sum of the squares of what the tiny ones lose
+    float large;    // at most how many are large. A number below kLarge counts as that fraction of one
   };
 
   int first, end;  // it is zero outside this span of K
@@ -34,8 +34,7 @@ class TallyUnits {
  public:
   // Squares are below 2^30, and squared losses at most about 2^loss_bits.
   TORCH_MMA_DEVICE TallyUnits(int k, int loss_bits)
-      : k_(k),
-        square_bits_(31 - __clz(k)),
+      : square_bits_(31 - __clz(k)),
         loss_bits_(square_bits_ + 1 + loss_bits - 15),
         large_bits_(square_bits_ + 1 - 16) {}
 
@@ -49,11 +48,11 @@ class TallyUnits {
     const float squares = words[0] * power_of_two<float>(square_bits_);
     const float losses = (words[1] >> 16) * power_of_two<float>(loss_bits_);
     const float large = (words[1] & 0xFFFF) * power_of_two<float>(large_bits_);
-    return {sqrtf(squares), sqrtf(losses) * loss_unit, large / k_};
+    return {squares, losses * loss_unit * loss_unit, large};
   }
 
  private:
-  int k_, square_bits_, loss_bits_, large_bits_;
+  int square_bits_, loss_bits_, large_bits_;
 };
 
 }  // namespace torch_mma

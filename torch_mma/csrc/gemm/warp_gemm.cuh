@@ -12,9 +12,9 @@
 
 namespace torch_mma {
 
-// Multiplier has kScratchBytes, at the start of shared memory, and multiply(accumulators, stage, passes, A's
+// Multiplier has kScratchBytes, at the start of shared memory, and multiply(accumulators, stage, step, passes, A's
 // imaginary sign, meanwhile). That calls `meanwhile` once, when it has work in flight; with kFreesStage, all warps have
-// by then read all of the stage.
+// by then read all of the stage. With kLooksAhead, it is shown each stage a step early, by look_ahead.
 template <class Config, class Multiplier>
 struct WarpGemm {
   using Tiles = typename Multiplier::Tiles;
@@ -105,8 +105,8 @@ struct WarpGemm {
         total = 0;
         for_each_sum(accumulators, [&](float x) { total += x; });
       } while (passes.needs_another(is_finite(total)));
-      const float unscale = passes.unscale();
-      for_each_sum(accumulators, [&](float& x) { x = (Config::kSplit ? nudged(x, params.nudge) : x) * unscale; });
+      const float unscale = passes.unscale();  // pieces had theirs as they were folded
+      for_each_sum(accumulators, [&](float& x) { x = Config::kSplit ? nudged(x, params.nudge) : x * unscale; });
     } else {
       accumulate(accumulators, params, tile_at(params, index, moved_matrix()), passes);
       if constexpr (Config::kAsync) ptx::sync_block();
@@ -143,14 +143,25 @@ struct WarpGemm {
       constexpr int kAhead = Config::kStages - !Multiplier::kFreesStage;
 #pragma unroll 1
       for (int stage = 0; stage < kAhead; stage++) copy(stage);
-      int stage = 0, spent = Config::kStages - 1;
-      for_each_step<Config::kLong>(accumulators, steps, params.work.run_steps, [&] {
+      if constexpr (Multiplier::kLooksAhead) {
         ptx::cp_async_wait<kAhead - 1>();
-        ptx::sync_block();  // this stage has landed for all, and all are done with the last
-        Multiplier::multiply(accumulators, stage_of(stage, multiplied_matrix()), passes,
-                             Config::kPlain ? 0 : params.work.imaginary_sign,
-                             [&] { copy(Multiplier::kFreesStage ? stage : spent); });
-        spent = stage, stage = stage + 1 == Config::kStages ? 0 : stage + 1;
+        ptx::sync_block();
+        Multiplier::look_ahead(stage_of(0, 0), 0, passes);
+      }
+      int step = 0, stage = 0, spent = Config::kStages - 1;
+      for_each_step<Config::kLong>(accumulators, steps, params.work.run_steps, [&] {
+        const int next = stage + 1 == Config::kStages ? 0 : stage + 1;
+        const auto meanwhile = [&] {
+          if constexpr (Multiplier::kLooksAhead) {
+            if (step + 1 < steps) Multiplier::look_ahead(stage_of(next, 0), step + 1, passes);
+          }
+          copy(Multiplier::kFreesStage ? stage : spent);
+        };
+        ptx::cp_async_wait<kAhead - 1 - Multiplier::kLooksAhead>();
+        ptx::sync_block();  // what this step reads has landed for all, and all are done with the last
+        const u32 sign = Config::kPlain ? 0 : params.work.imaginary_sign;
+        Multiplier::multiply(accumulators, stage_of(stage, multiplied_matrix()), step, passes, sign, meanwhile);
+        step++, spent = stage, stage = next;
       });
     } else {
       static_assert(Config::kStages == 2, "copies through registers fill one stage while the other is multiplied");
@@ -159,7 +170,7 @@ struct WarpGemm {
         typename A::Copy::Registers next_a;
         typename B::Copy::Registers next_b;
         a.fetch(next_a, depth), b.fetch(next_b, depth);
-        if (step > 0) Multiplier::multiply(accumulators, stage_of(~step & 1, 0), passes, 0, [] {});
+        if (step > 0) Multiplier::multiply(accumulators, stage_of(~step & 1, 0), step, passes, 0, [] {});
         // A K-major operand goes last: in the other order, ptxas makes a loop that is up to a tenth slower.
         Stage& target = stage_of(step & 1, 0);
         if constexpr (Config::B::kKMajor) {

@@ -15,21 +15,22 @@ struct WarpMultiplier {
   using B = typename Tiles::B;
   static constexpr int kRepeatM = Tiles::kRepeatM, kRepeatN = Tiles::kRepeatN, kAccumulators = Tiles::kAccumulators;
   static constexpr int kScratchBytes = 0;
-  static constexpr bool kFreesStage = false;
+  static constexpr bool kLooksAhead = false, kFreesStage = false;
 
   template <class Meanwhile>
-  static TORCH_MMA_DEVICE void multiply(Accumulators& accumulators, const typename Tiles::Stage& stage,
+  static TORCH_MMA_DEVICE void multiply(Accumulators& accumulators, const typename Tiles::Stage& stage, int,
                                         typename Tiles::Passes& passes, u32 imaginary_sign, Meanwhile meanwhile) {
     if (Config::kOneGroupAtOnce) meanwhile();
     passes.with_halves([&](auto& halves_a, auto& halves_b) {
-      multiply_groups(accumulators, stage, halves_a, halves_b, imaginary_sign, meanwhile);
+      const float unscale = kSame<typename Config::Element, float> ? passes.unscale() : 1;
+      multiply_groups(accumulators, stage, halves_a, halves_b, unscale, imaginary_sign, meanwhile);
     });
   }
 
  private:
   template <class Halves, class Meanwhile>
   static TORCH_MMA_DEVICE void multiply_groups(Accumulators& accumulators, const typename Tiles::Stage& stage,
-                                               Halves& halves_a, Halves& halves_b, u32 imaginary_sign,
+                                               Halves& halves_a, Halves& halves_b, float unscale, u32 imaginary_sign,
                                                Meanwhile meanwhile) {
     auto fragments_a = A::iterator(stage.a, Tiles::warp_corner().row);
     auto fragments_b = B::iterator(stage.b, Tiles::warp_corner().column);
@@ -49,13 +50,13 @@ struct WarpMultiplier {
         if (!Config::kOneGroupAtOnce && k == 0 && m == 0) meanwhile();
 #pragma unroll
         for (int i = 0; i < Math::kSums * Math::kTerms; i++)
-          add_term(accumulators, i / Math::kTerms, i % Math::kTerms, m, a, b);
+          add_term(accumulators, i / Math::kTerms, i % Math::kTerms, m, a, b, unscale);
       }
     }
   }
 
   static TORCH_MMA_DEVICE void add_term(Accumulators& accumulators, int sum, int term, int m, const A& a,
-                                        const B (&b)[kRepeatN]) {
+                                        const B (&b)[kRepeatN], float unscale) {
     const int plane_a = Math::plane_a(sum, term), plane_b = Math::plane_b(sum, term), sign = Math::sign(sum, term);
     if constexpr (Config::kSplit) {
       float pieces[kRepeatN][Macro::kOutputs] = {};
@@ -67,7 +68,7 @@ struct WarpMultiplier {
 #pragma unroll
       for (int i = 0; i < kRepeatN * Macro::kOutputs; i++) {
         const int n = i / Macro::kOutputs, j = i % Macro::kOutputs;
-        const float piece = sign < 0 ? -pieces[n][j] : pieces[n][j];
+        const float piece = pieces[n][j] * (sign * unscale);
         Math::fold(sum, piece, accumulators[0][m][n][j], accumulators[kAccumulators - 1][m][n][j]);
       }
     } else {

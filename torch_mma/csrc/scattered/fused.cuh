@@ -128,9 +128,10 @@ struct FusedContraction {
 #pragma unroll 1
     for (int k = 0; k < int(params.depth); k += 8, in_a += 8 * a_pitch, in_b += 8 * b_pitch) {
       u32 x[2][2][2][4], y[2][2][2][2];  // by mma, high or low, real or imaginary, and register
-      float squares = 0;
       // Two rows, at k = 2t and 2t + 1, which stand for the mma's t and t + 4 and lie on different banks.
+      // It returns the sum of their squares.
       const auto read = [&](int at, int pitch, auto word) {
+        float squares = 0;
 #pragma unroll
         for (int half = 0; half < 2; half++) {
           const auto pair = ptx::load(shared_at<Vector<u32, 4>>(at + (2 * t + half) * pitch));
@@ -144,13 +145,15 @@ struct FusedContraction {
             }
           }
         }
+        return squares;
       };
-      read(in_b + (2 * g - 4 * t) * kBytes, b_pitch,
-           [&](int n, int half, int level, int part) -> u32& { return y[n][level][part][half]; });
+      float squares = read(in_b + (2 * g - 4 * t) * kBytes, b_pitch,
+                           [&](int n, int half, int level, int part) -> u32& { return y[n][level][part][half]; });
 #pragma unroll
       for (int m = 0; m < 2; m++) {
-        read(in_a + 16 * m * kBytes, a_pitch,
-             [&](int row, int half, int level, int part) -> u32& { return x[m][level][part][row + 2 * half]; });
+        squares += read(in_a + 16 * m * kBytes, a_pitch, [&](int row, int half, int level, int part) -> u32& {
+          return x[m][level][part][row + 2 * half];
+        });
       }
       if (ptx::ballot(!(squares < 0x1p120f))) {  // CUDA cores take what might overflow once lifted
         Square piece = {};

@@ -13,11 +13,11 @@ from .params import JUDGED_SIDE, Repair
 from .problem import Matrix, Problem
 from .rounding import UNIT, Rounding
 
-_THREADS = 2 * JUDGED_SIDE
-_WARPS, _RESIDENT_BLOCKS = _THREADS // 32, 4
+_THREADS = 512
+_WARPS, _RESIDENT_BLOCKS = _THREADS // 32, 2
 _MOST_SUSPECTS = 1024  # in a tile
 _MOST_MEASURED_SLICES = 8  # one block reads them all
-_SHARED_BYTES = 28 * _THREADS + 8 * _WARPS * JUDGED_SIDE + 2 * _MOST_SUSPECTS + 4 * _WARPS + 8
+_SHARED_BYTES = 56 * JUDGED_SIDE + 8 * _WARPS * JUDGED_SIDE + 2 * _MOST_SUSPECTS + 4 * _WARPS + 8
 _MARGIN = 0.98  # for the rounding of the records, and of the lower bounds
 # A tile's budget counts rounds of suspect.cuh, each of which reads 4 KiB of high halves. The operands themselves may
 # lie across memory, so that a round of a dot product costs more.
@@ -42,6 +42,7 @@ class JudgeParams(NamedTuple):
     packed_b: Annotated[PackedRows, "PackedRows"]
     k: int
     has_results: int  # or else it runs ahead of the product, and only counts the tiles that the records leave in doubt
+    is_affine: int  # the results have an alpha or an addend in them
     slices: int
     measured_slices: int
     slice_stride: int
@@ -79,6 +80,7 @@ def launch(problem: Problem, packed: Problem, packing: Packing, rounding: Roundi
         packed_b=_rows(packed.b, is_split) if is_along_k else PackedRows(),
         k=k,
         has_results=not repair.is_whole,
+        is_affine=bool(problem.alpha or problem.addend),
         slices=slices,
         measured_slices=min(slices, _MOST_MEASURED_SLICES),
         slice_stride=problem.out.planes[0].batch_strides[-1] if slices > 1 else 0,
@@ -101,8 +103,8 @@ def launch(problem: Problem, packed: Problem, packing: Packing, rounding: Roundi
 def _budget(numbers: float, items: int, gpu: Gpu) -> int:
     """A small part of the time that a repair takes, whose items each sum so many numbers of a line. While a few tiles
     are judged the GPU is nearly idle, so they get less than tiles that share an SM."""
-    sharing = min(items / gpu.sms, _RESIDENT_BLOCKS)
-    return int(_WARPS * (4 + 2 * numbers / _ROUND_NUMBERS * (1 + sharing)))
+    sharing = min(items / gpu.sms, 4)
+    return int(16 * (4 + numbers / _ROUND_NUMBERS * (1 + sharing)))
 
 
 def _rows(packed: Matrix, is_split: bool) -> PackedRows:
@@ -115,5 +117,5 @@ def _rows(packed: Matrix, is_split: bool) -> PackedRows:
 def _kernel(a: tuple[int, int], b: tuple[int, int], out: Config, rank: int) -> Kernel:
     sources = [params.source_config(torch.float32, *x, (1, 1)) for x in (a, b)]
     limits = dict(kJudgedSide=JUDGED_SIDE, kMostSuspects=_MOST_SUSPECTS, kDotCost=_DOT_COST, kSharedBytes=_SHARED_BYTES)
-    config = Config.of(A=sources[0], B=sources[1], Out=out, kRank=rank, **limits)
+    config = Config.of(A=sources[0], B=sources[1], Out=out, kRank=rank, kThreads=_THREADS, **limits)
     return Kernel("gemm/judge.cuh", "Judge", config, _THREADS, _RESIDENT_BLOCKS)

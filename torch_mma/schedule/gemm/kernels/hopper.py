@@ -25,7 +25,7 @@ from ..cost import COMMON, PRICES, Traffic, Work, blend
 from ..family import Family, Menu, Tiling, check_registers, settle, with_stages
 from ..params import Repair, Track
 from ..problem import Matrix, Plane, Problem
-from ..recipe import Form
+from ..recipe import Form, Recipe
 from ..rounding import Rounding
 
 SWIZZLE_SPAN = 64  # 16-bit elements in a line of TMA's 128-byte swizzle
@@ -111,7 +111,7 @@ class Hopper(Family):
         tensor = instructions * math.prod(macro) / gpu.chip.wgmma_rate * prices.tensor_weight
         shared = (instructions * (macro.m + macro.n) * macro.k * 2 + loaded) / prices.shared_bytes_per_cycle
         both = blend(tensor, shared, prices.unit_overlap)
-        folds = recipe.split * recipe.products // 3 * cta.k // (2 * _PIECE) * (warp.m // macro.m) * (warp.n // macro.n)
+        folds = _pieces(options, recipe) / _piece_buffers(options, recipe)
         alone = both / consumers + folds * (prices.fold_cycles + prices.fold_cycles_per_column * macro.n)
         passes = 3 if recipe.gauss else 1
         step = blend(
@@ -257,11 +257,25 @@ def _kernel(tiling: Tiling, out: Config, sign: int, rank: int, is_long: bool) ->
         B=b,
         Out=out,
         kPiece=_PIECE,
+        kPieceBuffers=_piece_buffers(options, recipe),
         kWarpM=warp.m,
         kStoreBuffers=_STORE_BUFFERS,
         kSharedBytes=tiling.shared_bytes,
     )
     return Kernel("gemm/hopper.cuh", "HopperGemm", config, 128 * (1 + cta.m // warp.m * (cta.n // warp.n)))
+
+
+def _piece_buffers(options: MmaOptions, recipe: Recipe) -> int:
+    """Two, where a step has several pieces and the registers have room."""
+    _, warp, macro = options.tiles
+    has_room = recipe.accumulators * warp.m * warp.n // 128 + macro.n <= _FREE_REGISTERS - 16
+    return 1 + (has_room and _pieces(options, recipe) > 1 and not recipe.gauss)
+
+
+def _pieces(options: MmaOptions, recipe: Recipe) -> int:
+    """That a consumer folds in each step."""
+    cta, warp, macro = options.tiles
+    return recipe.split * recipe.products // 3 * cta.k // (2 * _PIECE) * (warp.m // macro.m) * (warp.n // macro.n)
 
 
 def _batch_coordinate(strides: tuple[int, ...], sizes: tuple[int, ...]) -> tuple[int, int]:

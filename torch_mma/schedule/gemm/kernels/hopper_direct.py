@@ -10,7 +10,7 @@ from ...options import MacroType, MmaOptions, tiles_of
 from ..cost import PRICES
 from ..family import Menu, Tiling
 from ..recipe import Form, Recipe
-from .warp_loop import Step, WarpLoop, accumulator_registers
+from .warp_loop import Step, WarpLoop, accumulator_registers, looks_ahead
 
 _MOST_DEPTH = 32  # of a stage: deeper ones outgrow the registers
 # The cta tile's M, N and K, for real and for complex products, whose sums take twice the registers.
@@ -44,12 +44,17 @@ class HopperDirect(WarpLoop):
     def scratch_bytes(self, options: MmaOptions, recipe: Recipe) -> int:
         """B once more, as split planes in swizzled lines."""
         _, n, k = options.tiles.cta_tile
-        return n * round_up(4 * k * recipe.planes[1] * (1 + recipe.split), 128)
+        return n * round_up(4 * k * recipe.planes[1] * (1 + recipe.split), 128) * (1 + looks_ahead(options))
+
+    def piece_buffers(self, options: MmaOptions, recipe: Recipe) -> int:
+        _, n, k = options.tiles.cta_tile
+        return 1 + (recipe.split and _pieces(k, recipe) > 1 and n <= 32 * (1 + looks_ahead(options)))
 
     def registers(self, options: MmaOptions, recipe: Recipe) -> int:
         k = options.tiles.cta_tile.k
         fragments = k // 2 * recipe.planes[0] * (1 + recipe.split)  # a warp holds its rows of the whole stage
-        return min(round_up(accumulator_registers(options, recipe) + fragments + k + 16, 8), 256)
+        spare = (self.piece_buffers(options, recipe) - 1) * options.macro.output_registers
+        return min(round_up(accumulator_registers(options, recipe) + spare + fragments + k + 16, 8), 256)
 
     def step(self, options: MmaOptions, recipe: Recipe, gpu: Gpu) -> Step:
         (m, n, k), (planes_a, planes_b), prices = options.tiles.cta_tile, recipe.planes, self.prices
@@ -57,6 +62,10 @@ class HopperDirect(WarpLoop):
         numbers = k * (m * planes_a + n * planes_b)
         rewritten_and_read = n * k * (planes_b * (1 + recipe.split) + m // 64 * recipe.products)
         shared = 4 * (2 * numbers + rewritten_and_read) / prices.shared_bytes_per_cycle
-        folds = recipe.split * m * n * planes_a * planes_b * ceil_div(k, 16)
+        folds = recipe.split * m * n * recipe.accumulators
         issue = (numbers * prices.split_cycles + folds * prices.fold_cycles) / 32
         return Step(tensor, shared, issue, prices.step_latency_cycles + prices.lone_tensor_weight * tensor)
+
+
+def _pieces(k: int, recipe: Recipe) -> int:
+    return recipe.planes[0] * recipe.planes[1] * ceil_div(k, 16)

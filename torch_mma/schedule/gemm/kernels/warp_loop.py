@@ -51,6 +51,10 @@ class WarpLoop(Family):
     @abc.abstractmethod
     def step(self, options: MmaOptions, recipe: Recipe, gpu: Gpu) -> Step: ...
 
+    def piece_buffers(self, options: MmaOptions, recipe: Recipe) -> int:
+        """See csrc/gemm/pieces.cuh."""
+        return 1
+
     def scratch_bytes(self, options: MmaOptions, recipe: Recipe) -> int:
         """Of shared memory, ahead of the stages."""
         return 0
@@ -81,7 +85,8 @@ class WarpLoop(Family):
             raise ValueError(f"options: the results take {shared} bytes of shared memory, more than sm_{gpu.arch} has")
 
         (cta, _, instruction), step, warps = options.tiles, self.step(options, recipe, gpu), threads // 32
-        waits = prices.load_weight / (options.stages - (not options.direct))  # of a load's latency, in each step
+        stages_in_flight = options.stages - (not options.direct) - 2 * looks_ahead(options)
+        waits = prices.load_weight / stages_in_flight  # of a load's latency, in each step
         alone = step.latency + prices.lone_warp_weight * step.issue / warps
         results = options.matrices * cta.m * cta.n / 32
         piece = min(cta.k, 16) if options.direct else instruction.k  # of K: wgmma takes two instructions at once
@@ -213,6 +218,7 @@ def _kernel(
     is_long: bool,
 ) -> Kernel:
     options, recipe, macro = tiling.options, tiling.recipe, tiling.options.macro
+    assert isinstance(tiling.family, WarpLoop)
 
     def source(i: int, operand: Operand) -> Config:
         (width, is_hot), k_major = sources[i], tiling.k_majors[i]
@@ -235,6 +241,7 @@ def _kernel(
         Out=out,
         kWarpM=options.tiles.warp_tile.m * 32 // macro._threads,
         kPiece=tiling.rounding.piece,
+        kPieceBuffers=tiling.family.piece_buffers(options, recipe),
         kPlain=is_plain,
         kAsync=has_cp_async(options),
         kOneGroupAtOnce=is_rolled(options, recipe),
@@ -247,6 +254,11 @@ def _kernel(
     # A kernel that repairs has a loop over tiles, which takes more registers, and so does a long sum.
     resident = min(tiling.resident, 2 + (options.direct and not is_long)) if repairs else tiling.resident
     return Kernel("gemm/warp_gemm.cuh", f"{name}Gemm", config, threads_of(options), resident)
+
+
+def looks_ahead(options: MmaOptions) -> bool:
+    """See csrc/gemm/group_multiplier.cuh."""
+    return options.direct and (options.stages or 2) > 2
 
 
 def has_cp_async(options: MmaOptions) -> bool:
