@@ -108,7 +108,7 @@ def test_data_that_is_lopsided_on_one_side_stays_even(target, dtype):
 @on_hopper
 def test_uneven_real_numbers_in_complex128_stay_on_residues(target):
     a, b = gaussians(target, C128)
-    x = lopsided(matrices.kernel(a), 0)
+    x = lopsided(a, 0) * (torch.rand_like(a.real) < 0.2)
     for y in b, lopsided(b, 0), 1j * lopsided(b, 0):
         result, state = state_after(target, x, y, HOPPER)
         assert state == 1 and parts_used(result, x, y) <= 1

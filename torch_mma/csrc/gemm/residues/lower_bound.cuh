@@ -1,8 +1,9 @@
 // For 64-bit data that is not even. An int8 product of magnitudes, rounded down, bounds each (|A||B|)_ij from below. An
 // element fails if rounding may harm it by more than the allowed share of that.
 //
-// A complex product has two such products. With m the greater part of a number and s the lesser, both the real and the
-// imaginary part of a term have magnitudes of at least s m' + m s'. A pure line has no s, and repeats its m instead.
+// A complex product has two such products. Let m be the greater part of a number, and t the lesser part doubled, but at
+// most m. Then m t' is at most the modulus of a term, and at most twice the magnitudes of either of its parts, whose
+// share is twice as large. So is t m'. A pure line has no lesser parts, and repeats its m instead.
 #pragma once
 
 #include <gemm/residues/line.cuh>
@@ -18,7 +19,8 @@ class MagnitudeBytes {
   template <class Real, int kParts>
   TORCH_MMA_DEVICE int of(const Real (&x)[kParts][1][1], bool is_lesser) const {
     const float real = absolute(x[0][0][0]) * scale_, imag = absolute(x[kParts - 1][0][0]) * scale_;
-    return int(fminf(fmaxf(is_lesser && !is_pure_ ? fminf(real, imag) : fmaxf(real, imag), 0), 127));
+    const float greater = fmaxf(real, imag), lesser = fminf(2 * fminf(real, imag), greater);
+    return int(fminf(fmaxf(is_lesser && !is_pure_ ? lesser : greater, 0), 127));
   }
 
  private:
@@ -29,13 +31,9 @@ class MagnitudeBytes {
 // From the sums of the products of those bytes.
 template <int kTwins>
 TORCH_MMA_DEVICE bool is_harmed(const LineProfile& a, const LineProfile& b, const float (&sums)[kTwins], float weight) {
-  float terms = sums[0];
-  if constexpr (kTwins == 2) {
-    // If a line is pure, the greater sum is m m', which bounds the moduli's terms. The other bounds each part's, whose
-    // share is twice as large.
-    const float pure_terms = fminf(fmaxf(sums[0], sums[1]), 2 * fminf(sums[0], sums[1]));
-    terms = a.parts.is_pure() || b.parts.is_pure() ? pure_terms : sums[0] + sums[1];
-  }
+  // If just one line is pure, the greater sum is m m', which says nothing of the other's lesser parts.
+  const bool is_pure = a.parts.is_pure() || b.parts.is_pure();
+  const float terms = is_pure ? fminf(sums[0], sums[kTwins - 1]) : fmaxf(sums[0], sums[kTwins - 1]);
   const Span both = overlap(a.extent.span, b.extent.span);  // lines whose nonzeros never meet do no harm
   return both.first < both.end && (a.extent.mass + b.extent.mass) * weight > terms * a.extent.peak * b.extent.peak;
 }
