@@ -47,7 +47,7 @@ def used(result, a, b, alpha=1, addend=None):
 
 
 def state_after(target, a, b, options):
-    """The result, between guard bytes, and the state: 0 for even data, else 1 + the tiles that failed or were skipped."""
+    """The result, between guard bytes, and the state: 0 for even data, else 1 + the failed or skipped tiles."""
     product, full = Product(a, b, options=options), torch.full
     plan, buffers = guards.plan_of(product, target.gpu), []
     keeping = mock.patch.object(torch, "full", lambda *x, **y: buffers.append(full(*x, **y)) or buffers[-1])
