@@ -134,10 +134,9 @@ struct Float64Gemm {
       }
     };
 
-    // The warps end their runs in different steps, so that some always feed the tensor cores.
-    int run = int(params.work.run_steps) - ptx::thread_index() / kWarpSize * int(params.work.run_steps) / kWarps;
+    const int run = params.work.run_steps;
 #pragma unroll 1
-    for (;; run = params.work.run_steps) {
+    for (;;) {
 #pragma unroll 1
       for (int i = smaller(run, steps); i > 0; i--) step();
       steps -= run;

@@ -228,7 +228,6 @@ def _longest_run(k: int, terms: int, tiling: Float64Tiling) -> tuple[int, bool]:
     steps, step_roundings, allowed = ceil_div(k, tiling.depth), terms * tiling.depth, moduli.roundings(k)
     carried = terms * k * 2**-19  # what shared totals leave in a sum is rounded with every term
     longest = max(int(allowed - 2 - carried) // step_roundings, 1)
-    # A warp's first run may be short, but the first is added to zero, which is exact.
     plain = [run for run in range(1, longest + 1) if run * step_roundings + ceil_div(steps, run) <= allowed]
     if plain and not tiling.shares_totals:
         return max(plain), False
