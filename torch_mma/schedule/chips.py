@@ -38,15 +38,17 @@ class Chip(NamedTuple):
     reserved_shared_bytes: int = 1024  # of an SM's shared memory, for each resident block
     # The schedules that redo what packing harms, in a real product and in a complex one.
     repairs: tuple[str, str] = ("AMPERE_16_8_8 cta=64x64x16 warp=32x32x16",) * 2
+    small_repairs: tuple[str, str] | None = None  # and others, for a product whose tiles would leave half the SMs idle
     residues: str = "AMPERE_16_16_32 cta=128x128x64 warp=64x64x64"  # the schedule of their products
 
 
 _AMPERE = ("volta", "turing", "ampere")
 _CORES = ("NO_MMA cta=4x4x1 warp=4x4x1",) * 2
 _HOPPER_DIRECT = (
-    "HOPPER_64_128_16 cta=128x128x32 warp=64x128x32 stages=4 route=direct",
-    "HOPPER_64_64_16 cta=128x64x16 warp=64x64x16 stages=4 route=direct",
+    "HOPPER_64_128_16 cta=128x128x32 warp=64x128x32 route=direct",
+    "HOPPER_64_64_16 cta=64x64x16 warp=64x64x16 route=direct",
 )
+_HOPPER_SMALL_DIRECT = ("HOPPER_64_64_16 cta=128x64x32 warp=64x64x32 route=direct", _HOPPER_DIRECT[1])
 _HOPPER_RESIDUES = "HOPPER_64_256_32 cta=128x256x128 warp=64x256x128 cluster=2x1"
 _EARLY = Chip((), 64, 0, has_bfloat16=False, reserved_shared_bytes=0, repairs=_CORES)
 
@@ -69,6 +71,7 @@ CHIPS = {
         truncation=_HOPPER_SUMS,
         starts_early=True,
         repairs=_HOPPER_DIRECT,
+        small_repairs=_HOPPER_SMALL_DIRECT,
         residues=_HOPPER_RESIDUES,
     ),
     100: Chip(_AMPERE, 128, 1024, 512, 0, 64, 2048, tcgen05_rate=4096, truncation=_HOPPER_SUMS, starts_early=True),

@@ -67,19 +67,21 @@ TORCH_MMA_DEVICE constexpr int level_b(int product) { return product == 1; }
 constexpr int kSplitRun = 16;
 
 // Calls `step` so many times. After some hundreds of folds their own rounding errors would outgrow float32 accuracy, so
-// a kLong sum empties its accumulators every `run_steps` into totals, which wait in local memory.
-template <bool kLong, class Accumulators, class Step>
-TORCH_MMA_DEVICE void for_each_step(Accumulators& accumulators, int steps, int run_steps, Step step) {
+// a kLong sum empties its accumulators every `run_steps` into totals, which wait in local memory. `end_run` may
+// first change the sums of each run.
+template <bool kLong, class Accumulators, class Step, class EndRun>
+TORCH_MMA_DEVICE void for_each_step(Accumulators& accumulators, int steps, int run_steps, Step step, EndRun end_run) {
   if constexpr (!kLong) {
 #pragma unroll 1
     for (; steps > 0; steps--) step();
+    end_run();
   } else {
     constexpr int kCount = sizeof(Accumulators) / sizeof(float);
     float* run = reinterpret_cast<float*>(&accumulators);
     float totals[kCount];
 #pragma unroll 1
     for (int done = 0; done < steps; done += run_steps) {
-      for_each_step<false>(accumulators, smaller(steps - done, run_steps), 0, step);
+      for_each_step<false>(accumulators, smaller(steps - done, run_steps), 0, step, end_run);
       const int first = done >> 30 << 2;  // always 0, but an index that is not a constant keeps the totals in memory
       if (done > 0) {
 #pragma unroll

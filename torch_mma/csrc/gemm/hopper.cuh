@@ -238,7 +238,7 @@ struct HopperGemm {
     constexpr int kOfStage = Math::kSums / kPasses * kOfSum;
     static_assert(Config::kPieceBuffers == 1 || !Math::kGauss, "a stage is released before the next is acquired");
     float buffers[Config::kPieceBuffers][kRegisters] = {};
-    for_each_step<Config::kLong>(parts, steps, run_steps, [&] {
+    const auto step = [&] {
       Operands operands;
       const auto start = [&](auto index, auto& piece) {
         constexpr int kIndex = decltype(index)::kValue;
@@ -259,7 +259,8 @@ struct HopperGemm {
         ptx::pin(imag);
       };
       for_each_piece<Math::kSums * kOfSum>(buffers, start, fold);
-    });
+    };
+    for_each_step<Config::kLong>(parts, steps, run_steps, step, [] {});
   }
 
   // `row` and `column` are the corner of the warp's 16 rows in its first fragment.

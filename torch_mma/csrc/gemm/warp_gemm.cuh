@@ -105,8 +105,8 @@ struct WarpGemm {
         total = 0;
         for_each_sum(accumulators, [&](float x) { total += x; });
       } while (passes.needs_another(is_finite(total)));
-      const float unscale = passes.unscale();  // pieces had theirs as they were folded
-      for_each_sum(accumulators, [&](float& x) { x = Config::kSplit ? nudged(x, params.nudge) : x * unscale; });
+      // Pieces were unscaled as they were folded.
+      if constexpr (!Config::kSplit) for_each_sum(accumulators, [&](float& x) { x *= passes.unscale(); });
     } else {
       accumulate(accumulators, params, tile_at(params, index, moved_matrix()), passes);
       if constexpr (Config::kAsync) ptx::sync_block();
@@ -148,8 +148,9 @@ struct WarpGemm {
         ptx::sync_block();
         Multiplier::look_ahead(stage_of(0, 0), 0, passes);
       }
+      const int turn = Multiplier::kLooksAhead ? ptx::shuffle(ptx::thread_index() / 128 % 2, 0) : 0;
       int step = 0, stage = 0, spent = Config::kStages - 1;
-      for_each_step<Config::kLong>(accumulators, steps, params.work.run_steps, [&] {
+      const auto take_step = [&] {
         const int next = stage + 1 == Config::kStages ? 0 : stage + 1;
         const auto meanwhile = [&] {
           if constexpr (Multiplier::kLooksAhead) {
@@ -160,13 +161,28 @@ struct WarpGemm {
         ptx::cp_async_wait<kAhead - 1 - Multiplier::kLooksAhead>();
         ptx::sync_block();  // what this step reads has landed for all, and all are done with the last
         const u32 sign = Config::kPlain ? 0 : params.work.imaginary_sign;
-        Multiplier::multiply(accumulators, stage_of(stage, multiplied_matrix()), step, passes, sign, meanwhile);
+        const auto multiply = [&](auto in_flight) {
+          Multiplier::multiply(accumulators, stage_of(stage, multiplied_matrix()), step, passes, sign, in_flight);
+        };
+        if constexpr (Multiplier::kLooksAhead) {
+          // Warpgroups take the two halves of a step in opposite orders, so that one of them has the tensor cores.
+#pragma unroll 1
+          for (int half = 0; half < 2; half++) half == turn ? multiply([] {}) : meanwhile();
+        } else {
+          multiply(meanwhile);
+        }
         step++, spent = stage, stage = next;
-      });
+      };
+      // Before runs are added up, since a sum of two is often a tie, and then even.
+      const auto nudge = [&] {
+        if constexpr (Config::kSplit && kSame<typename Config::Element, float>)
+          for_each_sum(accumulators, [&](float& x) { x = nudged(x, params.nudge); });
+      };
+      for_each_step<Config::kLong>(accumulators, steps, params.work.run_steps, take_step, nudge);
     } else {
       static_assert(Config::kStages == 2, "copies through registers fill one stage while the other is multiplied");
       int step = 0;
-      for_each_step<Config::kLong>(accumulators, steps + 1, params.work.run_steps, [&] {
+      const auto take_step = [&] {
         typename A::Copy::Registers next_a;
         typename B::Copy::Registers next_b;
         a.fetch(next_a, depth), b.fetch(next_b, depth);
@@ -180,7 +196,8 @@ struct WarpGemm {
         }
         ptx::sync_block();
         step++, depth -= Config::kTileK;
-      });
+      };
+      for_each_step<Config::kLong>(accumulators, steps + 1, params.work.run_steps, take_step, [] {});
     }
   }
 

@@ -47,13 +47,18 @@ def kernels_of(dtype: torch.dtype, precision: str, gauss: bool, gpu: Gpu) -> lis
         # Each group lists its likelier tilings first, and the later groups serve ever smaller products.
         groups = enumerate(group.tilings for group in search.menu(form, gpu))
         for place, tiling in [(i * (1 + g * g), x) for g, group in groups for i, x in enumerate(group, 1)]:
-            slivers = [_cut(whole, *sizes) for sizes in _SLIVERS if place == 1 and tiling.recipe.scaled]
-            problems = whole, *slivers, *hermitian * dtype.is_complex
+            repaired = _to_repair(whole, gpu) if place == 1 and tiling.recipe.scaled else []
+            problems = whole, *repaired, *hermitian * dtype.is_complex
             for problem, count in itertools.product(problems, (1, 2) if tiling.least_slice_steps else (1,)):
                 for launch in launches_of(problem, tiling, count, (1, 1), form, gpu, Workspace()):
                     rank = problem is not whole, place, count
                     places[launch.kernel] = min(places.get(launch.kernel, rank), rank)
     return sorted(places, key=places.__getitem__)
+
+
+def _to_repair(x: Problem, gpu: Gpu) -> list[Problem]:
+    """One for each tile that a repair may take: the thinnest panels, and more tiles than SMs."""
+    return [*(_cut(x, *sizes)._replace(batch=(1,)) for sizes in _SLIVERS), x._replace(batch=(gpu.sms,))]
 
 
 def _cut(x: Problem, m: int, n: int) -> Problem:

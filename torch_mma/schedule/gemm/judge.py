@@ -13,8 +13,8 @@ from .params import JUDGED_SIDE, Repair
 from .problem import Matrix, Problem
 from .rounding import UNIT, Rounding
 
-_THREADS = 512
-_WARPS, _RESIDENT_BLOCKS = _THREADS // 32, 2
+_THREADS = 256
+_WARPS, _RESIDENT_BLOCKS = _THREADS // 32, 4
 _MOST_SUSPECTS = 1024  # in a tile
 _MOST_MEASURED_SLICES = 8  # one block reads them all
 _SHARED_BYTES = 56 * JUDGED_SIDE + 8 * _WARPS * JUDGED_SIDE + 2 * _MOST_SUSPECTS + 4 * _WARPS + 8

@@ -148,7 +148,7 @@ def launches_of(
     gate = Gate(repair.listed, 0, 1) if repair.is_whole else main.gate
     launches = [tiling.family.launch(tiling, main._replace(gate=gate), cluster, Repair(), gpu)]
     if recipe.scaled:
-        spare = _for_repairs(form, gpu)
+        spare = _for_repairs(form, 2 * judged_tiles(unpacked)[0] <= gpu.sms, gpu)
         judging = judge.launch(unpacked, main, packed, tiling.rounding, repair, gpu)
         launches = [judging, *launches] if repair.is_whole else [*launches, judging]
         launches.append(spare.family.launch(spare, unpacked, (1, 1), repair, gpu))
@@ -158,5 +158,6 @@ def launches_of(
 
 
 @functools.lru_cache(maxsize=256)
-def _for_repairs(form: Form, gpu: Gpu) -> Tiling:
-    return fitted(MmaOptions.parse(gpu.chip.repairs[max(form.parts) - 1]), form, gpu)
+def _for_repairs(form: Form, is_small: bool, gpu: Gpu) -> Tiling:
+    schedules = (gpu.chip.small_repairs if is_small else None) or gpu.chip.repairs
+    return fitted(MmaOptions.parse(schedules[max(form.parts) - 1]), form, gpu)

@@ -41,7 +41,7 @@ class Float64Tiling(NamedTuple):
 # For real and for complex results. The first is taken of which three stages fit, or else the last. A step should have
 # four slices or more: with two, the compiler moves all its loads ahead of all its products.
 FLOAT64_TILINGS = {
-    1: [Float64Tiling((128, 128), (32, 64), 16, 4, 4, True), Float64Tiling((64, 64), (32, 32), 16, 4, 4, resident=2)],
+    1: [Float64Tiling((128, 64), (32, 32), 32, 4, 8), Float64Tiling((64, 64), (32, 32), 16, 4, 4, resident=2)],
     2: [Float64Tiling((64, 64), (16, 32), 16, 4, 8)],
 }
 
