@@ -19,7 +19,7 @@ REST_FACTOR, LONGEST_REST_SECONDS = 3, 0.05  # a loaded chip hits its power limi
 
 def measure(a: Tensor, b: Tensor, turns: int) -> Row:
     """A row without bars. Its details say whether the product was taken."""
-    accelerated = torch_mma.accelerate(dtypes=[a.dtype])
+    accelerated = torch_mma.accelerate()
     with accelerated as report:
         result = a @ b
     is_taken = report.taken > 0

@@ -40,7 +40,7 @@ def test_complex32_starts_to_work(device, call):
         assert assert_matches(CALLS[call], CALLS[call], *operands).dtype == C32
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64, torch.complex128])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_other_dtypes_are_taken_only_if_named(device, dtype):
     a = randn(4, 4, dtype=dtype, device=device)
     expected = a @ a.mH
@@ -51,6 +51,18 @@ def test_other_dtypes_are_taken_only_if_named(device, dtype):
         assert_near(a @ a.mH, expected)
         a.real.float() @ a.real.float()
     assert (report.taken, report.left) == (1, 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_64_bit_products_are_taken_unless_options_are_given(device, dtype):
+    a = randn(4, 4, dtype=dtype, device=device)
+    expected = a @ a.mH
+    with accelerate(always=True) as report, rerouted(1):
+        assert_near(a @ a.mH, expected)
+    assert (report.taken, report.left) == (1, 0)
+    with accelerate(options="AMPERE_16_8_8") as report, rerouted(0):
+        assert torch.equal(a @ a.mH, expected)
+    assert reasons(report) == {Outcome.DTYPE: 1}
 
 
 def test_contexts_exit_in_any_order():

@@ -349,6 +349,22 @@ def test_a_repair_in_place_adds_the_input_once(target, way):
     assert_within(used)
 
 
+@on_ways("hopper", "hopper-complex", "turing-high-split")
+def test_a_large_update_in_place_takes_no_second_result(target, way):
+    """The records then choose the route for all of it, before anything is written."""
+    sizes = (260, 140, 24) if target.emulated else (2600, 1400, 264)
+    cases = {x.__name__: trapped(way, target, x, sizes=sizes) for x in (one_harmed_element, small_column, one_infinity)}
+    cases |= {seed: way.hunted(target, seed, sizes) for seed in range(4)} | {"gaussian": way.gaussians(target, sizes)}
+    used = {}
+    for name, (a, b) in cases.items():
+        addend = addend_for(a, b)
+        result = addend.clone()
+        torch_mma.addmm(result, a, b, beta=2, out=result, **way.controls)
+        used[name] = allowance_used(result, a, b, way.precision, addend=2 * wide(addend))
+    assert_within(used)
+    assert torch.equal(result, torch_mma.addmm(addend, a, b, beta=2, **way.controls))
+
+
 @on_ways("hopper")
 def test_a_subnormal_alpha(target, way):
     a, b = trapped(way, target, one_harmed_element)
@@ -381,7 +397,7 @@ def test_repairs_repeat_bit_for_bit(target, way):
 
 def recomputed_tiles(way, target, a, b):
     """Their share. The routes round differently, so a tile with the direct route's bits came from it."""
-    repair = target.gpu.chip.repairs[any(x.is_complex for x in way.dtypes)]
+    repair = (target.gpu.chip.small_repairs or target.gpu.chip.repairs)[any(x.is_complex for x in way.dtypes)]
     ours, direct = way.multiply(a, b), replace(way, options=repair).multiply(a, b)
     tiles = [[tile for band in x.split(TILE) for tile in band.split(TILE, 1)] for x in (ours, direct)]
     verdicts = [torch.equal(x, y) for x, y in zip(*tiles) if y.count_nonzero() > 40]
@@ -414,11 +430,11 @@ def test_everyday_data_stays_on_the_packed_route(target, way):
 @pytest.mark.parametrize("is_mirrored", [False, True])
 @on_ways("hopper", "hopper-complex", "turing-mixed")
 def test_lines_that_share_no_term_or_one_tiny_one(target, way, is_mirrored):
-    """Many elements of one line are in doubt. A few have a term, at the edges of what the judge skips as zeros."""
+    """Many elements of one line are in doubt. A few have a term, at the edges of the judge's rounds."""
     a, b = way.gaussians(target, (40, 40, 1400))
     left, right = (b.mT, a.mT) if is_mirrored else (a, b)
-    left[0, 1::2] = right[::2, :24] = 0
-    for column, k in enumerate((126, 128, 382, 384, 638, 640, 1150, 1152, 1396)):
+    left[0, 1::2] = right[::2, :8] = 0
+    for column, k in enumerate((0, 1024, 1398)):
         left[0, k] *= 2.0**-45
         right[k, column] = 1j if right.is_complex() and column % 2 else 1
     assert way.used(a, b) <= 1

@@ -15,6 +15,8 @@ from .functional import checked_controls
 from .runtime import launcher
 from .runtime.report import DTYPES, Report
 
+_NARROW_DTYPES = torch.float32, torch.complex64, torch.complex32
+_WIDE_DTYPES = torch.float64, torch.complex128
 _entered: list[Report] = []  # the innermost first; it owns the memory that the launcher counts in
 _lasting_text = functools.cache(str.encode)  # a product on another thread may outlive its context
 
@@ -26,7 +28,8 @@ class accelerate(contextlib.ContextDecorator):
     may be taken before torch copies its operands. The context holds for all threads, backward's too.
     Contexts nest, and the innermost one's arguments apply. Entering gives a report, with `taken` and `left`.
 
-    - `dtypes`: those that may be taken. The default is float32, complex64 and complex32.
+    - `dtypes`: those that may be taken. The default is float32, float64 and the three complex dtypes; with `options`,
+      which few macros can follow in 64 bits, only those of 32 bits or less.
     - `always`: takes every product of those dtypes, on the CPU too. Passing `options` implies it.
     - `controls`: those of `matmul`, but for `out_dtype`.
     """
@@ -41,7 +44,9 @@ class accelerate(contextlib.ContextDecorator):
         if isinstance(dtypes, str) or not isinstance(dtypes, Iterable | None):
             raise TypeError(f"dtypes must be a collection of torch.dtype, such as [torch.float32], not {dtypes!r}")
         rows = 0
-        for dtype in DTYPES[:3] if dtypes is None else dtypes:
+        if dtypes is None:
+            dtypes = _NARROW_DTYPES if "options" in keywords else _NARROW_DTYPES + _WIDE_DTYPES
+        for dtype in dtypes:
             if dtype not in DTYPES:
                 error = ValueError if isinstance(dtype, torch.dtype) else TypeError
                 raise error(f"dtypes may hold {', '.join(map(str, DTYPES))}, not {dtype!r}")

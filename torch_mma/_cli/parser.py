@@ -44,8 +44,7 @@ def argument_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command")
     warm_parser = commands.add_parser("warm", help=summary, description=summary)
     warm_parser.add_argument("--arch", choices=TYPICAL_GPUS, required=True)
-    narrow = [kind for kind in warm.KINDS if kind not in warm.WIDE_KINDS]
-    warm_parser.add_argument("--dtypes", nargs="+", choices=warm.KINDS, default=narrow, help="default: all but 64-bit")
+    warm_parser.add_argument("--dtypes", nargs="+", choices=warm.KINDS, default=list(warm.KINDS), help="default: all")
     warm_parser.add_argument("--layouts", nargs="+", choices=warm.LAYOUTS, default=warm.LAYOUTS, help="default: all")
     warm_parser.add_argument(
         "--shapes",
@@ -63,7 +62,7 @@ def argument_parser() -> argparse.ArgumentParser:
     usage = "%(prog)s [--precision P] [--dtypes D,...] [--always] (script.py | -m module) [args ...]"
     run_parser = commands.add_parser("run", help=run.__doc__, description=run.__doc__, usage=usage)
     run_parser.add_argument("--precision", choices=PRECISIONS, help="default: as torch's TF32 setting says")
-    run_parser.add_argument("--dtypes", type=_dtypes, metavar="D,...", help="default: float32,complex64,complex32")
+    run_parser.add_argument("--dtypes", type=_dtypes, metavar="D,...", help="default: all but float16 and bfloat16")
     run_parser.add_argument("--always", action="store_true", help="take products where torch is faster, too")
     run_parser.add_argument("-m", action="store_true", help="the program is the name of a module")
     run_parser.add_argument("program", nargs=argparse.REMAINDER, help="the script, and then its own arguments")

@@ -16,11 +16,10 @@ from ..schedule.gemm import catalogue
 from ..schedule.gpu import Gpu
 from ..schedule.launch import Kernel
 
-WIDE_KINDS = ("complex128", "float64")  # only warmed if named
 # A kind of operand: its dtype, and whether it is a pair of planes.
 KINDS = {
     **{name: (getattr(torch, name), False) for name in ("complex64", "float32", "complex32", "float16", "bfloat16")},
-    **{name: (getattr(torch, name), False) for name in WIDE_KINDS},
+    **{name: (getattr(torch, name), False) for name in ("complex128", "float64")},
     **{f"planar-{name}": (getattr(torch, name), True) for name in ("float16", "bfloat16", "float32")},
 }
 LAYOUTS = ("TT", "TN", "NT", "NN")

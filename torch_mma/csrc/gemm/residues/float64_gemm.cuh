@@ -27,8 +27,7 @@ struct Float64Gemm {
   };
   struct Shared {
     Stage stages[kStages];
-    u32 item;
-    alignas(16) u32 totals[Config::kSharesTotals ? kThreads * Warp::kSums : 4];
+    alignas(16) u32 item;
   };
   static_assert(sizeof(Shared) == Config::kSharedBytes, "the scheduler must know the shared memory's size");
 
@@ -85,14 +84,6 @@ struct Float64Gemm {
     return {int(warp / kWarpsN * Config::kWarpM), int(warp % kWarpsN * Config::kWarpN)};
   }
 
-  static TORCH_MMA_DEVICE auto totals_in(Shared& shared) {
-    if constexpr (Config::kSharesTotals) {
-      return SharedTotals<Warp::kSums, kThreads>(shared.totals);
-    } else {
-      return RegisterTotals<Warp::kSums>();
-    }
-  }
-
   template <bool kAligned>
   static TORCH_MMA_DEVICE void multiply(typename Warp::Sums& sums, const Params& params, const Tile& tile, Span span,
                                         Shared& shared) {
@@ -108,7 +99,7 @@ struct Float64Gemm {
     };
 #pragma unroll 1
     for (int i = 0; i < kStages - 1; i++) copy(shared.stages[i], 0, 1);
-    auto totals = totals_in(shared);
+    Totals<Warp::kSums> totals;
     ptx::cp_async_wait<kStages - 2>();
     ptx::sync_block();
 
@@ -134,6 +125,7 @@ struct Float64Gemm {
       }
     };
 
+    // All warps end their runs in the same step: an addition is slow beside another warp's products.
     const int run = params.work.run_steps;
 #pragma unroll 1
     for (;;) {

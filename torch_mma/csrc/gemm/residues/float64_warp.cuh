@@ -91,7 +91,7 @@ struct Float64Warp {
 
 // Summing in runs keeps the worst error near the square root of K. Between runs, the totals wait in registers.
 template <int kSums>
-class RegisterTotals {
+class Totals {
  public:
   TORCH_MMA_DEVICE void add_run(double (&sums)[kSums], bool compensates) {
     compensates ? add_run<true>(sums) : add_run<false>(sums);
@@ -109,48 +109,6 @@ class RegisterTotals {
   }
 
   double totals_[kSums] = {};
-};
-
-// A large tile's sums fill the registers, and shared memory has room for half of each total: its upper 32 bits. The
-// rest, 2^-20 of it, stays in the sum. So these totals always compensate.
-template <int kSums, int kThreads>
-class SharedTotals {
-  using Words = Vector<u32, 4>;
-
- public:
-  TORCH_MMA_DEVICE explicit SharedTotals(void* memory) : own_(static_cast<Words*>(memory) + ptx::thread_index()) {
-#pragma unroll
-    for (int i = 0; i < kSums / 4; i++) ptx::store(own_ + i * kThreads, Words{});
-  }
-
-  TORCH_MMA_DEVICE void add_run(double (&sums)[kSums], bool) {
-#pragma unroll
-    for (int i = 0; i < kSums / 4; i++) {
-      Words words = ptx::load(own_ + i * kThreads);
-#pragma unroll
-      for (int j = 0; j < 4; j++) {
-        const double before = widen(words[j]);
-        const u32 upper = bit_cast<u64>(before + sums[4 * i + j]) >> 32;
-        if (~upper & kExponentBits) words[j] = upper;  // an infinity or a NaN stays in the sum
-        sums[4 * i + j] += before - widen(words[j]);
-      }
-      ptx::store(own_ + i * kThreads, words);
-    }
-  }
-  TORCH_MMA_DEVICE void finish(double (&sums)[kSums]) const {
-#pragma unroll
-    for (int i = 0; i < kSums / 4; i++) {
-      const Words words = ptx::load(own_ + i * kThreads);
-#pragma unroll
-      for (int j = 0; j < 4; j++) sums[4 * i + j] += widen(words[j]);
-    }
-  }
-
- private:
-  static constexpr u32 kExponentBits = 0x7FF00000;
-  static TORCH_MMA_DEVICE double widen(u32 upper) { return bit_cast<double>(u64{upper} << 32); }
-
-  Words* own_;
 };
 
 }  // namespace torch_mma

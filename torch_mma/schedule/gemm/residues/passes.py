@@ -30,7 +30,6 @@ class Float64Tiling(NamedTuple):
     depth: int  # of a step
     stages: int  # at most
     macro: int  # the k of mma.m16n8, in real terms
-    shares_totals: bool = False  # they wait in shared memory, and not in registers
     resident: int = 1  # blocks on an SM
 
     @property

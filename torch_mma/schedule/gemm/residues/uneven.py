@@ -117,9 +117,8 @@ def tiling_for(problem: Problem, gpu: Gpu) -> Float64Tiling:
     """With as many of its stages as fit."""
     reserved = gpu.chip.reserved_shared_bytes
     for tiling in passes.FLOAT64_TILINGS[problem.out.parts]:
-        stage, rest = _shared_bytes(problem, tiling)
         room = (gpu.shared_bytes + reserved) // tiling.resident - reserved
-        stages = (room - rest) // stage
+        stages = (room - VECTOR_BYTES) // _stage_bytes(problem, tiling)
         if stages >= 3:
             break
     return tiling._replace(stages=min(stages, tiling.stages))
@@ -199,8 +198,7 @@ def float64_gemm(problem: Problem, tiles: Tiles, takes_all: Gate, gpu: Gpu) -> L
         epilogue=params.Epilogue.of(problem),
         work=params.work_of(problem, items, steps, run, axes, rank, params.TILE_TRACKS, Repair()),
     )
-    stage, rest = _shared_bytes(problem, tiling)
-    shared = tiling.stages * stage + rest
+    shared = tiling.stages * _stage_bytes(problem, tiling) + VECTOR_BYTES  # and the claimed tile's number
     config = Config.of(
         A=_source(problem.a, height, tiling.depth),
         B=_source(problem.b, width, tiling.depth),
@@ -213,7 +211,6 @@ def float64_gemm(problem: Problem, tiles: Tiles, takes_all: Gate, gpu: Gpu) -> L
         kDepth=tiling.depth,
         kStages=tiling.stages,
         kMacroK=tiling.macro,
-        kSharesTotals=tiling.shares_totals,
         kSharedBytes=shared,
     )
     kernel = Kernel("gemm/residues/float64_gemm.cuh", "Float64Gemm", config, tiling.threads, tiling.resident)
@@ -226,10 +223,9 @@ def _longest_run(k: int, terms: int, tiling: Float64Tiling) -> tuple[int, bool]:
     Each k adds `terms` real products to a sum.
     """
     steps, step_roundings, allowed = ceil_div(k, tiling.depth), terms * tiling.depth, moduli.roundings(k)
-    carried = terms * k * 2**-19  # what shared totals leave in a sum is rounded with every term
-    longest = max(int(allowed - 2 - carried) // step_roundings, 1)
+    longest = max(int(allowed - 2) // step_roundings, 1)
     plain = [run for run in range(1, longest + 1) if run * step_roundings + ceil_div(steps, run) <= allowed]
-    if plain and not tiling.shares_totals:
+    if plain:
         return max(plain), False
     return longest, True
 
@@ -241,12 +237,10 @@ def _lines(x: Matrix, rows: int, depth: int) -> tuple[int, int]:
     return depth, rows + 4 // x.width
 
 
-def _shared_bytes(problem: Problem, tiling: Float64Tiling) -> tuple[int, int]:
-    """Of one stage, and of all else."""
+def _stage_bytes(problem: Problem, tiling: Float64Tiling) -> int:
     operands = zip((problem.a, problem.b), tiling.tile)
     stage = sum(8 * x.parts * math.prod(_lines(x, rows, tiling.depth)) for x, rows in operands)
-    totals = 4 * problem.out.parts * math.prod(tiling.tile) if tiling.shares_totals else VECTOR_BYTES
-    return stage, VECTOR_BYTES + totals
+    return stage
 
 
 def _source(x: Matrix, rows: int, depth: int) -> Config:
