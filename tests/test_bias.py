@@ -1,7 +1,5 @@
 """The slopes of docs/accuracy.md, which say how an iteration drifts, and the products that are exact."""
 
-import math
-
 import pytest
 import torch
 from against_torch import seeded  # noqa: F401
@@ -9,39 +7,14 @@ from products import exact_product, forced, multiply, wide
 from ways import AMPERE, AMPERE_DIRECT, C64, COMPLEX, F32, HOPPER, WAYS, Way, on_ways
 
 import torch_mma
+from bench.slopes import slope, slopes
 
 SPLIT_WAYS = [name for name, way in WAYS.items() if way.precision == "highest" and not way.gauss]
 
 
-def slope(result, exact):
-    """In units of 2^-24."""
-    return float(((wide(result) - exact) * exact.conj()).real.sum() / exact.abs().square().sum()) * 2**24
-
-
-def positive(x):
-    return torch.complex(x.real.abs(), x.imag.abs()) if x.is_complex() else x.abs()
-
-
-def operators(x):
-    """Each with the most slope that it may have, on a Gaussian operand."""
-    generator = (x - x.mH) / math.sqrt(len(x))
-    yield "unitary", torch.linalg.qr(x).Q, 0.25
-    yield "gaussian", x, 0.45
-    yield from ((f"exp({step} H)", torch.matrix_exp(step * generator), 0.45) for step in (0.01, 0.1, 0.5))
-    yield "diagonal", x.tril().triu(), 1.2
-    yield "banded", x.tril(3).triu(-3), 1.2
-    yield "signs", x.real.sign().to(x.dtype), 1.2
-
-
 def assert_unbiased(way, target, size, columns):
-    x, b = way.gaussians(target, (size, columns, size))
-    slopes = {
-        "positive": (slope(way.multiply(positive(x), positive(b)), exact_product(positive(x), positive(b))), 0.45)
-    }
-    for name, operator, most in operators(torch.randn_like(wide(x))):
-        a = operator.to(x.dtype)
-        slopes[name] = slope(way.multiply(a, b), exact_product(a, b)), most
-    assert {name: found for name, (found, most) in slopes.items() if abs(found) > most} == {}
+    found = slopes(way.multiply, *way.gaussians(target, (size, columns, size)))
+    assert {pair.name: x for pair, x in found if abs(x) > pair.most} == {}
 
 
 def skip_if_rounding_is_borrowed(target):
