@@ -29,7 +29,7 @@ CALLS = {
 def test_forward_and_backward_are_rerouted(device, dtype, call):
     operands = [randn(*shape, dtype=dtype, device=device, grad=True) for shape in ((4,), (2, 4, 4), (2, 4, 4))]
     call = CALLS[call]
-    with accelerate(always=True), rerouted(3):
+    with accelerate([dtype], always=True), rerouted(3):
         assert_matches(call, call, *operands)
 
 
@@ -60,7 +60,7 @@ def test_64_bit_products_are_taken_unless_options_are_given(device, dtype):
     with accelerate(always=True) as report, rerouted(1):
         assert_near(a @ a.mH, expected)
     assert (report.taken, report.left) == (1, 0)
-    with accelerate(options="AMPERE_16_8_8") as report, rerouted(0):
+    with accelerate(options=MmaBuilder(MacroType.AMPERE_16_8_8).build()) as report, rerouted(0):
         assert torch.equal(a @ a.mH, expected)
     assert reasons(report) == {Outcome.DTYPE: 1}
 
@@ -145,7 +145,7 @@ def test_options_imply_always_and_are_an_error_if_they_cannot_run(target):
 
 def test_gradients_from_our_kernels(target):
     a, b = randn(2, 3, device=target.device, grad=True), randn(3, 2, device=target.device, grad=True)
-    with accelerate(always=True) as report:
+    with accelerate([C64], always=True) as report:
         assert_matches(lambda a, b: a.conj() @ b, lambda a, b: a.conj() @ b, a, b)
         with rerouted(1), torch.inference_mode():
             assert_near(a @ b, exact(a) @ exact(b))
@@ -187,7 +187,7 @@ def test_compiled_functions_stay_compiled(device, backend, dtype):
         assert_matches(compiled, f, x, w)
     with rerouted(0):
         assert_matches(compiled, f, x, w)
-    with accelerate(always=True), rerouted(6):
+    with accelerate([dtype], always=True), rerouted(6):
         assert_matches(compiled, f, x, w)
     assert counter.frame_count == 1
 
@@ -211,7 +211,7 @@ def test_inference_mode_and_cond(device):
 
     a = randn(4, 4, device=device)
     expected = f(a)
-    with accelerate(always=True):
+    with accelerate([C64], always=True):
         with rerouted(1):
             assert_near(f(a), expected)
         with rerouted(1), torch.inference_mode():

@@ -201,3 +201,11 @@ def test_flops_are_counted_as_torch_counts_them(device, case):
         counts.append(counter.get_total_flops())
     real_products = 4 if case == "planar" else 1  # ours counts as the one complex product that it is
     assert counts[0] * real_products == counts[1] > 0
+
+
+@pytest.mark.filterwarnings("error:There is a performance drop")
+@pytest.mark.parametrize("rows", [0, 3])
+def test_a_jacobian_is_one_batched_product(rows):
+    a, b = torch.randn(rows, 4), torch.randn(4, 2)
+    ours, theirs = (torch.func.jacrev(lambda x, f=f: f(x, b))(a) for f in (torch_mma.matmul, torch.matmul))
+    torch.testing.assert_close(ours, theirs)

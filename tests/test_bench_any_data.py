@@ -43,7 +43,7 @@ def take(monkeypatch):
             def __torch_function__(self, function, types, arguments, keywords=None):
                 return change(function(*arguments))
 
-        monkeypatch.setattr(torch_mma, "accelerate", lambda dtypes: Changing())
+        monkeypatch.setattr(torch_mma, "accelerate", Changing)
 
     return take
 

@@ -44,10 +44,10 @@ def test_the_slope_of_small_unitary_matrices(target, way, size):
     assert abs(slope(way.multiply(a, b), exact_product(a, b))) <= 0.25
 
 
-@pytest.mark.parametrize("size", [16, 32])
+@pytest.mark.parametrize("size, scale", [(16, 1), (32, 1), (32, 1e-38), (32, 1e30)])
 @pytest.mark.arch(90)
-def test_the_slope_of_a_fused_gate(target, size):
-    state = torch.randn(8, 4, 16, size // 4, 8, dtype=C64, device=target.device)
+def test_the_slope_of_a_fused_gate(target, size, scale):
+    state = scale * torch.randn(8, 4, 16, size // 4, 8, dtype=C64, device=target.device)
     gate = torch.linalg.qr(torch.randn(size, size, dtype=torch.complex128, device=target.device)).Q
     gate, equation = gate.to(C64).reshape(4, size // 4, 4, size // 4), "aibjc,klij->akblc"
     assert abs(slope(torch_mma.einsum(equation, state, gate), torch.einsum(equation, wide(state), wide(gate)))) <= 0.25

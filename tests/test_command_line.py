@@ -68,7 +68,7 @@ def test_check_covers_every_dtype_route_and_macro_with_few_kernels(gpu):
     rows = {(kind, route) for kind, _, route, _ in map(check._labels, plans, plans.values())}
     routes = ["cores", "packed"] + ["direct", "residues"] * (gpu.arch >= 80)
     assert {(kind, route) for kind in ("float32", "complex64") for route in routes} <= rows
-    assert {(kind, route) for kind in warm.WIDE_KINDS for route in routes[::3]} <= rows
+    assert {(kind, route) for kind in ("complex128", "float64") for route in routes[::3]} <= rows
     assert {("float16", "planes"), ("complex32", "planes")} <= rows and {kind for kind, _ in rows} == set(warm.KINDS)
     macros = {macro for macro in MacroType if macro._generation in ("none", *gpu.chip.generations)}
     assert {plan.options.macro for plan in plans.values() if plan.options} == macros

@@ -8,7 +8,7 @@ import pytest
 import torch
 from against_torch import seeded  # noqa: F401
 from exponents import LARGEST
-from products import HIGHEST_ERROR, error, exact_product, multiply, promised_error, wide
+from products import HIGHEST_ERROR, among_nans, error, exact_product, multiply, promised_error, wide
 from ways import COMPLEX, F32, WAYS, Way, allowance_used, assert_within, on_ways
 
 import torch_mma
@@ -240,6 +240,20 @@ def test_the_top_of_the_range(target, way):
     result, expected = way.multiply(a, b), exact_product(a, b).to(torch.result_type(a, b))
     assert torch.equal(result.isfinite(), expected.isfinite())
     assert result.is_complex() or torch.equal(result[..., :2, :], expected[..., :2, :])
+
+
+@on_ways("hopper", "hopper-direct", "ampere-direct-split", "cores")
+def test_the_largest_number_passes_through_the_identity(target, way):
+    """Programs use it as a mask."""
+    masks = torch.full((64, 64), -LARGEST, device=target.device)
+    assert torch.equal(way.multiply(torch.eye(64, device=target.device), masks), masks)
+
+
+@pytest.mark.parametrize("k", [81, 84, 87])
+@on_ways("hopper", "hopper-split", "ampere-planar")
+def test_a_dot_product_ends_where_k_does(target, way, k):
+    a, b = trapped(way, target, one_harmed_element, sizes=(40, 36, k))
+    assert way.used(among_nans(a), among_nans(b)) <= 1
 
 
 @pytest.mark.parametrize("out_dtype", [F32, torch.float16])

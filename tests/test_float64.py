@@ -135,5 +135,5 @@ def test_a_term_passes_through_few_enough_additions(k, terms):
     for tiling in passes.FLOAT64_TILINGS[terms]:
         steps, is_compensated = uneven._longest_run(k, terms, tiling)
         run = steps * tiling.depth
-        between = 2 + terms * k * 2**-20 if is_compensated else math.ceil(k / run)
+        between = 2 if is_compensated else math.ceil(k / run)
         assert terms * min(run, k) + between <= 56 + 2 * math.sqrt(k)

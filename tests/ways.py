@@ -19,7 +19,7 @@ AMPERE_DIRECT = "AMPERE_16_8_8 cta=64x64x16 warp=32x32x16"
 SEVERAL = "AMPERE_16_8_8 cta=16x16x16 warp=16x16x16 matrices=4"
 CORES = "NO_MMA cta=4x2x1 warp=4x2x1"
 # M, N and K, on the emulator and on a GPU
-SIZES = {True: (140, 36, 88), False: (396, 268, 1048)}
+SIZES = {True: (140, 36, 90), False: (396, 268, 1046)}
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ class TorchMmaProduct(SingleLevelFunction):
         grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         if grad is None:
             return tuple(grads)
-        grad = grad.to_dense()
+        grad = _dense(grad)
         a, a_im, b, b_im = saved_tensors(ctx)
         product = ctx.product._replace(a=a, b=b, a_im=a_im, b_im=b_im)
         a_like, b_like, addend_like, _ = ctx.likes
@@ -106,7 +106,7 @@ class TorchMmaReduction(SingleLevelFunction):
     @untraced
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         call = ctx.call._replace(**dict(zip(ctx.names, saved_tensors(ctx))))
-        return call.backward(grad.to_dense(), ctx.sizes), *[None] * (len(ctx.needs_input_grad) - 1)
+        return call.backward(_dense(grad), ctx.sizes), *[None] * (len(ctx.needs_input_grad) - 1)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
@@ -223,3 +223,8 @@ def vmap_reduction(call: Any, size: int, in_dims: Sequence[int | None]) -> tuple
 
 def _mapped_first(x: Tensor, size: int, dim: int | None) -> Tensor:
     return x.expand(size, *x.shape) if dim is None else x.movedim(dim, 0)
+
+
+def _dense(grad: Tensor) -> Tensor:
+    """`to_dense` has no batching rule, so under vmap it would loop even where it has nothing to do."""
+    return grad if grad.layout == torch.strided else grad.to_dense()

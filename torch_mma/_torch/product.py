@@ -149,6 +149,7 @@ class Product(NamedTuple):
             beta=None if addend is None or beta == 1 else Scalar(slot("beta")),
             out_order=None if self.out_order is None else tuple(self.out_order),
             out=None if out is None else View.of(OUTPUT_SLOT, out),
+            is_in_place=out is not None and addend is not None and start_together(addend, out),
             has_real_alpha=alpha.imag == 0,
         )
 

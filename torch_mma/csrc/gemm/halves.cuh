@@ -4,7 +4,8 @@
 // infinity has a finite high half, so that it meets the other factor only in low * high.
 //
 // Tensor cores cut their sums toward zero, which would shrink every product a little. So each route nudges some of its
-// numbers away from zero, by as much on average. Numbers with few bits are never nudged, and exact products stay exact.
+// numbers away from zero, by as much on average. A number that two halves can hold is never nudged, nor is a result
+// that fits 23 bits.
 #pragma once
 
 #include <gemm/real.cuh>
@@ -82,7 +83,7 @@ class Tf32Passes {
   // Calls body(A's halves, B's halves).
   template <class Body>
   TORCH_MMA_DEVICE void with_halves(Body body) {
-    if (!(flags_ & kIsCareful)) {
+    if (!is_careful()) {
       const Tf32Halves<kSplit> quick;
       body(quick, quick);
     } else {
@@ -94,7 +95,7 @@ class Tf32Passes {
 
   // By the whole block, after each pass.
   TORCH_MMA_DEVICE bool needs_another(bool has_finite_sums) {
-    if (!(flags_ & kIsCareful)) {
+    if (!is_careful()) {
       if (ptx::sync_block_or(!has_finite_sums)) flags_ = kIsCareful;
       return flags_;
     }
@@ -105,8 +106,10 @@ class Tf32Passes {
     return new_lifts;
   }
 
+  TORCH_MMA_DEVICE bool is_careful() const { return flags_ & kIsCareful; }
+
   TORCH_MMA_DEVICE float unscale() const {
-    if (!(flags_ & kIsCareful)) return 1 / (Tf32Halves<kSplit>::kScale * Tf32Halves<kSplit>::kScale);
+    if (!is_careful()) return 1 / (Tf32Halves<kSplit>::kScale * Tf32Halves<kSplit>::kScale);
     return (flags_ & kLiftsA ? 1 / kLift : 1 / kHalf) * (flags_ & kLiftsB ? 1 / kLift : 1 / kHalf);
   }
 

@@ -36,8 +36,8 @@ class Judge {
     const auto index = [](u32 warp) { return ptx::block_index() + warp * ptx::block_count(); };
     const u32 warp = ptx::shuffle(ptx::thread_index() / kWarpSize, 0);
     const bool is_doubtful = index(warp) < params.work.items && !Judge(params, index(warp)).is_harmless();
-    ptx::await_previous_kernel();
-    if (!params.has_results) {
+    ptx::await_previous_kernel();   // for the warps that had no tile
+    if (params.work.repairs_all) {  // it runs ahead of the product, which any doubt calls off
       if (is_doubtful && lane() == 0) ptx::atomic_add(params.work.listed, 1);
       return;
     }
@@ -144,7 +144,7 @@ class Judge {
   // By one warp. For u and v in [0, 1], uv >= u + v - 1. So where shares f and g of a row and a column are large, their
   // terms average (f + g - 1) kLarge^2 or more. The worst harm is held against K such terms with random signs.
   TORCH_MMA_DEVICE bool is_harmless() const {
-    ptx::await_previous_kernel();
+    ptx::await_previous_kernel();  // only now, so that the tile was located while the product still ran
     float f[Config::A::kPlanes], g[Config::B::kPlanes];
     const Line row = worst_line(false, f), column = worst_line(true, g);
     bool is_harmless = true;
@@ -162,7 +162,7 @@ class Judge {
     if (thread_ < kLines) shared().lines[thread_] = read_line();
     if (thread_ == 0) shared().suspect_count = shared().spent = 0;
     ptx::sync_block();
-    const bool is_hopeless = !find_suspects() || ptx::sync_block_or(!settle_suspects());
+    const bool is_hopeless = !measure_tile() || ptx::sync_block_or(!settle_suspects());
     if (!is_hopeless || thread_ > 0) return;
     // Each slice of K is an item of its own to the kernel that repairs.
     u32* entries = params_.work.listed + 1 + ptx::atomic_add(params_.work.listed, u32(params_.slices));
@@ -193,7 +193,7 @@ class Judge {
 
   // Notes the elements that their own size does not clear. It returns false, to all threads, as soon as those are too
   // many or a line is harmed.
-  TORCH_MMA_DEVICE bool find_suspects() {
+  TORCH_MMA_DEVICE bool measure_tile() {
     constexpr int kRowsAtOnce = 2 / kParts, kAtOnce = kRowsAtOnce * kColumnsEach;
     float column_excess[kParts][kColumnsEach] = {};
 #pragma unroll 1

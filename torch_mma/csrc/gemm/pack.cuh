@@ -104,7 +104,8 @@ struct PackOperand {
       };
       !Job::kScaled || is_plain(x, scales) ? write_round(Constant<true>{}) : write_round(Constant<!Job::kScaled>{});
     }
-    if constexpr (Job::kScaled) record(params, place[kScale], team, totals, tallies, lane, end > 0);
+    if constexpr (Job::kScaled)
+      record(params, place[kScale], team, totals, tallies, lane, end > 0 ? repeated_rows(params, index) : kRows);
   }
 
  private:
@@ -182,8 +183,10 @@ struct PackOperand {
     return is_plain;
   }
 
+  // Stores the scales and the records from `first_row` on. A span is the whole strip's, so the neighbour's record of a
+  // repeated row may differ.
   static TORCH_MMA_DEVICE void record(const Params& params, i64 index, const Team& team, Totals& totals,
-                                      const Tallies (&tallies)[kRows], u32 lane, bool exists) {
+                                      const Tallies (&tallies)[kRows], u32 lane, int first_row) {
     const TallyUnits units(params.k, Job::kSplit ? 0 : 2);
     Sums sums;
 #pragma unroll
@@ -194,30 +197,35 @@ struct PackOperand {
     }
     team.template gather<Sum>(sums, totals.sums);
 #pragma unroll 1
-    for (int r = lane; r < kRows && exists; r += 1 << params.lane_bits) {
+    for (int r = first_row + lane; r < kRows; r += 1 << params.lane_bits) {
       const bool is_finite = !(totals.non_finite_rows >> r & 1);
       RowRecord record = {};
       if (is_finite && totals.extents[kRows + 1]) {
         record.first = ~totals.extents[kRows] * kGroup;
-        record.end = totals.extents[kRows + 1] * kGroup;
+        record.end = smaller(totals.extents[kRows + 1] * kGroup, u32(params.k));
 #pragma unroll
         for (int part = 0; part < Source::kPlanes; part++)
           record.part[part] = units.decode(totals.sums + 2 * (r * Source::kPlanes + part), Halves::kLossUnit);
       }
       params.records[index + r * params.scale_stride] = record;
-      // A slice of K that misses a row's infinity must not overflow to one of the other sign.
+      // No result of such a row is finite, so any scale will do. With the least, a slice of K that misses the row's
+      // infinity cannot overflow to one of the other sign.
       const float scale = is_finite ? bit_cast<float>(exponent(totals, r) << 23) : 0x1p-126f;
       ptx::store(params.scales + index + r * params.scale_stride, scale);
     }
   }
 
   // A strip at the edge moves inwards and packs a few of its neighbour's rows again, so no access needs a check.
+  static TORCH_MMA_DEVICE int repeated_rows(const Params& params, u64 strip) {
+    const Divisor& across = params.axes.axis[0].size;
+    return kRows > 1 && params.overhang && across.peel(strip) == across.value - 1 ? params.overhang : 0;
+  }
+
   static TORCH_MMA_DEVICE auto locate(const Params& params, u64 strip) {
     auto place = params.axes.locate(strip, params.rank);
-    const Divisor& across = params.axes.axis[0].size;
-    if (kRows > 1 && params.overhang && across.peel(strip) == across.value - 1) {
+    if (const int rows = repeated_rows(params, strip)) {
 #pragma unroll
-      for (int t = 0; t < kFirstGroup; t++) place.offset[t] -= params.axes.axis[0].stride[t] / kRows * params.overhang;
+      for (int t = 0; t < kFirstGroup; t++) place.offset[t] -= params.axes.axis[0].stride[t] / kRows * rows;
     }
     return place;
   }

@@ -17,7 +17,7 @@ struct alignas(16) RowRecord {
     float large;    // at most how many are large. A number below kLarge counts as that fraction of one
   };
 
-  int first, end;  // it is zero outside this span of K
+  int first, end;  // it is zero outside this span of K, which starts at a multiple of 8
   Part part[2];
 };
 
@@ -32,7 +32,8 @@ struct Tally {
 // the halves of the other its losses and its count of large numbers.
 class TallyUnits {
  public:
-  // Squares are below 2^30, and squared losses at most about 2^loss_bits.
+  // A row has under 2^(square_bits_ + 1) numbers. Their squares are below 2^30, and their squared losses about
+  // 2^loss_bits at most. Sums that are rounded up fill only half their field, since each thread may add one.
   TORCH_MMA_DEVICE TallyUnits(int k, int loss_bits)
       : square_bits_(31 - __clz(k)),
         loss_bits_(square_bits_ + 1 + loss_bits - 15),

@@ -122,6 +122,13 @@ struct WarpGemm {
     for (int i = 0; i < sizeof(Accumulators) / sizeof(float); i++) body(reinterpret_cast<float*>(&accumulators)[i]);
   }
 
+  // Each run is nudged by itself, since a sum of two is often a tie, and then even. Only a careful pass has sums that a
+  // nudge could take past the largest float32.
+  static TORCH_MMA_DEVICE void nudge(Accumulators& sums, float amount, const Passes& passes) {
+    if (passes.is_careful()) for_each_sum(sums, [&](float x) { amount = fabsf(x) > 0x1.FFp127f ? 0 : amount; });
+    for_each_sum(sums, [&](float& x) { x = nudged(x, amount); });
+  }
+
   // With cp.async, other warps may still be reading the stages when it returns.
   static TORCH_MMA_DEVICE void accumulate(Accumulators& accumulators, const Params& params, const Tile& tile,
                                           Passes& passes) {
@@ -173,12 +180,11 @@ struct WarpGemm {
         }
         step++, spent = stage, stage = next;
       };
-      // Before runs are added up, since a sum of two is often a tie, and then even.
-      const auto nudge = [&] {
+      const auto end_run = [&] {
         if constexpr (Config::kSplit && kSame<typename Config::Element, float>)
-          for_each_sum(accumulators, [&](float& x) { x = nudged(x, params.nudge); });
+          nudge(accumulators, params.nudge, passes);
       };
-      for_each_step<Config::kLong>(accumulators, steps, params.work.run_steps, take_step, nudge);
+      for_each_step<Config::kLong>(accumulators, steps, params.work.run_steps, take_step, end_run);
     } else {
       static_assert(Config::kStages == 2, "copies through registers fill one stage while the other is multiplied");
       int step = 0;

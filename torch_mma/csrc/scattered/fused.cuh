@@ -54,8 +54,8 @@ struct FusedContraction {
     const bool has_seat = ptx::thread_index() < int(params.seat_count);
     const auto seat = params.seats.template locate<u32>(ptx::thread_index());
     const int in_a = seat[0] * sizeof(*params.a.data), in_b = seat[1] * sizeof(*params.b.data), in_out = seat[2];
-    int steps_left = params.steps.length.value;
     Square sums = {}, total = {};
+    bool was_on_cores = false;  // some of these sums, which then need no nudge
     if constexpr (Config::kOnTensorCores) clear_stages(params);
 
     const auto fetch = [&](Origin origin, u32 step) {
@@ -65,19 +65,20 @@ struct FusedContraction {
     params.steps.for_each(fetch, [&](const Origin& origin, u32 step) {
       const int tile = params.a.tile(step % 2), x = tile + in_a, y = params.b.tile(step % 2) + in_b;
       if constexpr (Config::kOnTensorCores) {
-        multiply_split(sums, params, x, y);
+        was_on_cores |= !multiply_split(sums, params, x, y);
       } else if (has_seat) {
         multiply(sums, params, x, y, params.depth);
       }
+      u32 finished_sums = step;
+      const bool ends_sum = params.steps.length.peel(finished_sums) == params.steps.length.value - 1;
       if (Config::kInPieces && params.steps.length.value > 1) {
         params.is_compensated ? add(total, sums, true) : add(total, sums, false);
-        if (steps_left == 1)
-          for_each_sum([&](int i, int m, int n) { sums[i][m][n] = total[i][m][n], total[i][m][n] = 0; });
+        if (ends_sum) for_each_sum([&](int i, int m, int n) { sums[i][m][n] = total[i][m][n], total[i][m][n] = 0; });
       }
-      if (--steps_left > 0) return;
-      steps_left = params.steps.length.value;
+      if (!ends_sum) return;
       ptx::sync_block();
-      if (has_seat) put(tile, in_out, params, sums);
+      if (has_seat) put(tile, in_out, params, sums, was_on_cores ? 0 : params.nudge);
+      was_on_cores = false;
       for_each_sum([&](int part, int m, int n) { sums[part][m][n] = 0; });
       ptx::sync_block();
       out.send(params.out + origin[2], tile);
@@ -119,11 +120,13 @@ struct FusedContraction {
 
   // complex64 as high + low in TF32, a warp taking 32 x 16 results. An mma's rows g and g + 8 are the rows 2g and 2g +
   // 1 here, and two mma's columns c are 2c and 2c + 1. So fragments are vectors, and a thread still has a square.
+  // It returns false if CUDA cores had to take some of K.
   template <int kArch = kTargetArch>
-  static TORCH_MMA_DEVICE void multiply_split(Square& sums, const Params& params, int in_a, int in_b) {
+  static TORCH_MMA_DEVICE bool multiply_split(Square& sums, const Params& params, int in_a, int in_b) {
     constexpr int kBytes = sizeof(Complex<float>);
     const int g = lane() / 4, t = lane() % 4, a_pitch = params.a.pitch * kBytes, b_pitch = params.b.pitch * kBytes;
     const Tf32Halves<true> halves;
+    bool is_all_split = true;
     const float unscale = 1 / (kLift * kLift), signed_unscale = params.relative_sign * unscale;
 #pragma unroll 1
     for (int k = 0; k < int(params.depth); k += 8, in_a += 8 * a_pitch, in_b += 8 * b_pitch) {
@@ -159,6 +162,7 @@ struct FusedContraction {
         Square piece = {};
         multiply(piece, params, in_a, in_b, smaller(8, int(params.depth) - k));
         add(sums, piece, false);
+        is_all_split = false;
         continue;
       }
 #pragma unroll
@@ -175,13 +179,14 @@ struct FusedContraction {
         }
       }
     }
+    return is_all_split;
   }
 
   static TORCH_MMA_DEVICE void add(Square& total, Square& piece, bool compensates) {
     for_each_sum([&](int part, int m, int n) { add_piece(total[part][m][n], piece[part][m][n], compensates); });
   }
 
-  static TORCH_MMA_DEVICE void put(int tile, int corner, const Params& params, const Square& sums) {
+  static TORCH_MMA_DEVICE void put(int tile, int corner, const Params& params, const Square& sums, float nudge) {
     ptx::obscure(corner);  // or all the addresses would be kept in registers from step to step
 #pragma unroll
     for (int i = 0; i < kSide * kSide; i++) {
@@ -190,7 +195,7 @@ struct FusedContraction {
 #pragma unroll
       for (int part = 0; part < kParts; part++) {
         Real x = sums[part][m][n] * (part ? params.signs.imag : params.signs.real);
-        if constexpr (Config::kOnTensorCores) x = nudged(x, params.nudge);
+        if constexpr (Config::kOnTensorCores) x = nudged(x, nudge);
         if constexpr (kSame<Real, double>) result[part] = x;
         if constexpr (kSame<Real, float>) result[part] = ptx::narrow<typename Config::OutElement>(x);
       }

@@ -41,7 +41,6 @@ class JudgeParams(NamedTuple):
     packed_a: Annotated[PackedRows, "PackedRows"]
     packed_b: Annotated[PackedRows, "PackedRows"]
     k: int
-    has_results: int  # or else it runs ahead of the product, and only counts the tiles that the records leave in doubt
     is_affine: int  # the results have an alpha or an addend in them
     slices: int
     measured_slices: int
@@ -79,7 +78,6 @@ def launch(problem: Problem, packed: Problem, packing: Packing, rounding: Roundi
         packed_a=_rows(packed.a, is_split) if is_along_k else PackedRows(),
         packed_b=_rows(packed.b, is_split) if is_along_k else PackedRows(),
         k=k,
-        has_results=not repair.is_whole,
         is_affine=bool(problem.alpha or problem.addend),
         slices=slices,
         measured_slices=min(slices, _MOST_MEASURED_SLICES),

@@ -49,11 +49,15 @@ TILE_TRACKS, TRACKS = Track.SLICE + 1, Track.GUARD + 1
 
 
 class Repair(NamedTuple):
-    """Makes a kernel redo only the tiles that the judge has listed."""
+    """Makes a kernel redo only the tiles that the judge has listed. Packing clears the list.
+
+    With `repairs_all`, the judge runs before the product, and only counts the tiles that the records leave in doubt.
+    The count is then a gate: at 0 the product runs, and otherwise the repair takes all the tiles.
+    """
 
     listed: Address = 0  # a count, then so many indices in the order of `judged_tiles`
     step_length: int = 0  # slices of K are counted in steps of this, as they were by the kernel whose work is redone
-    is_whole: bool = False  # there is no list, and any count above 0 stands for all the tiles
+    repairs_all: bool = False
 
 
 @declared
@@ -220,7 +224,9 @@ def work_of(
     problem: Problem, items: int, steps: int, run_steps: int, axes: list[Axis], rank: int, tracks: int, repair: Repair
 ) -> Work:
     sign, words = 2**31 * (relative_sign(problem) < 0), axes_words(axes, tracks, rank)
-    return Work(items, *divmod(steps, problem.slices), run_steps, sign, *repair, problem.gate, len(axes), words)
+    listed, step_length, repairs_all = repair
+    slicing = divmod(steps, problem.slices)
+    return Work(items, *slicing, run_steps, sign, listed, step_length, repairs_all, problem.gate, len(axes), words)
 
 
 def relative_sign(problem: Problem) -> int:

@@ -38,7 +38,7 @@ def plan_product(call: ProductCall, gpu: Gpu) -> Plan:
         return Plan("the result is empty", call.options, _output=output)
 
     problem = problem_of(call, output)
-    form, in_place = problem.form(call.precision, call.gauss), _may_be_in_place(call)
+    form, in_place = problem.form(call.precision, call.gauss), call.is_in_place
 
     def plan(reason: str, options: MmaOptions, launches: list[Launch], workspace_bytes: int, **details: object) -> Plan:
         shape = "{} x (M, N, K) = ({}, {}, {})".format(*problem.shape) + _SYMMETRIES[problem.symmetry]
@@ -81,10 +81,6 @@ def plan_product(call: ProductCall, gpu: Gpu) -> Plan:
         reason = f"sm_{gpu.arch}'s tensor cores lack bfloat16, so CUDA cores compute it in float32"
     launches = _in_panels(problem, best, form, gpu, workspace, in_place)
     return plan(reason, best.options, launches, workspace.bytes, route=best.tiling.recipe, estimate=best)
-
-
-def _may_be_in_place(call: ProductCall) -> bool:
-    return bool(call.out and call.addend and call.addend[1:5] == call.out[1:5])
 
 
 def _in_panels(
@@ -141,16 +137,16 @@ def launches_of(
     buffer = slices.buffer_for(problem, count, workspace) if has_buffer else None
     if recipe.scaled:
         listed = workspace.take(4 * (1 + count * judged_tiles(problem)[0]))
-        repair = Repair(listed, tiling.rounding.step, is_whole=overwrites and not has_buffer)
+        repair = Repair(listed, tiling.rounding.step, repairs_all=overwrites and not has_buffer)
 
     packed = packing.pack(problem, tiling, repair.listed, workspace)
     main, unpacked = (slices.sliced(x, count, buffer) if buffer else x for x in (packed.problem, problem))
-    gate = Gate(repair.listed, 0, 1) if repair.is_whole else main.gate
+    gate = Gate(repair.listed, 0, 1) if repair.repairs_all else main.gate
     launches = [tiling.family.launch(tiling, main._replace(gate=gate), cluster, Repair(), gpu)]
     if recipe.scaled:
         spare = _for_repairs(form, 2 * judged_tiles(unpacked)[0] <= gpu.sms, gpu)
         judging = judge.launch(unpacked, main, packed, tiling.rounding, repair, gpu)
-        launches = [judging, *launches] if repair.is_whole else [*launches, judging]
+        launches = [judging, *launches] if repair.repairs_all else [*launches, judging]
         launches.append(spare.family.launch(spare, unpacked, (1, 1), repair, gpu))
     if buffer:
         launches.append(slices.join(problem, count, buffer))

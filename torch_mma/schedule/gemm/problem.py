@@ -37,6 +37,7 @@ class ProductCall(NamedTuple):
     beta: Scalar | None = None  # None: 1. For 0, leave the addend out
     out_order: tuple[int, ...] | None = None  # the result's dimensions in memory, outermost first; None: contiguous
     out: View | None = None  # a tensor of the result's shape and dtype, to write into; its slot is OUTPUT_SLOT
+    is_in_place: bool = False  # the addend is `out`
     has_real_alpha: bool = False
     has_tf32: bool = False  # torch's own products may use TF32
     closed: bool = False  # only the kernels of the catalogue may run

@@ -72,7 +72,9 @@ class Rounding(NamedTuple):
         three times that. Any between would move some mantissas further than others."""
         bits = round(8 * self._shortfall(k) / _PACKED_GAIN)
         strong = max(bits - 8, 0) // 2
-        return tuple([UNIT * (4 if place < strong else place < bits) for place in _SPREAD])
+        weak = min(bits, 8) - strong
+        nudges = [4 * UNIT] * strong + [UNIT] * weak + [0] * (8 - strong - weak)
+        return tuple([nudges[place] for place in _SPREAD])
 
     def result_nudge(self, k: int) -> float:
         is_often_tied = self._terms * ceil_div(k, self.piece) in (2, 3)
@@ -88,7 +90,7 @@ class Rounding(NamedTuple):
         """What a split product has left for adding up its pieces, and for float16's range."""
         shortest = (ceil_div(k, self.step) - 1) * self.step + 1  # so that padding K to a step changes nothing
         truncation = ceil_div(self.piece, self._group) * self._group_loss * self._complex_factor
-        joining = min(slices - 1, 39 + slices // 8)  # join.cuh adds eight at once, in up to 32 lanes
+        joining = min(slices - 1, 7 + (slices // 8 + 1) + 31)  # join.cuh adds within rounds of 8, the rounds, its lanes
         return 64 + 2 * math.sqrt(shortest) - _HALVES[self.recipe.route] - truncation - joining
 
     def _beside_inputs(self, k: int) -> float:

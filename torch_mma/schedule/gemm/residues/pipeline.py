@@ -149,6 +149,7 @@ def _stages(
     tiles = _tiles(problem, head, state, gpu)
     fatal_share = 1 - _share_of_float64(problem, scheme, gpu) if scheme.extra_count else 0
     hopeless = 1 + math.ceil(fatal_share * tiles.total * tiles.work)
+    # The state is 0 for even data. Residues pay for uneven data until it is `hopeless`, and then float64 takes all.
     not_even, hopeful, doubtful = Gate(state, 1, _ANY), Gate(state, 0, hopeless), Gate(state, 1, hopeless)
     surveys = [passes.survey(x, batch, scheme) for x in sorted(operands, key=lambda x: -x.rows)]
     yield [*surveys, passes.decide(surveyed, scheme, state, table)], head
