@@ -19,6 +19,7 @@ from products import (
 from ways import AMPERE, CORES, HOPPER
 
 from torch_mma import MacroType
+from torch_mma.schedule.chips import CHIPS
 from torch_mma.schedule.gemm.rounding import MOST_FOLDS
 
 ROUTES = [
@@ -176,7 +177,7 @@ def test_non_finite_inputs_stay_in_their_lines(target, options, poison):
 def test_gaussian_and_sparse_inputs_stay_on_the_packed_route(target):
     """The routes round differently, so the bits tell which one ran."""
     a, b = plain(target)
-    packed, direct = forced(MacroType.HOPPER_64_128_16), forced(HOPPER_DIRECT)
+    packed, direct = forced(MacroType.HOPPER_64_128_16), forced(CHIPS[90].repairs[1])
     for x in (a, a * (torch.rand(a.shape, device=a.device) < 0.2), a.tril()):
         assert not torch.equal(multiply(x, b, options=packed), multiply(x, b, options=direct))
     a, b = graded(a, b)

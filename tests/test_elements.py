@@ -14,7 +14,7 @@ from ways import COMPLEX, F32, WAYS, Way, allowance_used, assert_within, on_ways
 import torch_mma
 from bench import matrices
 from bench.matrices import gaussian
-from torch_mma.schedule.gemm import panels
+from torch_mma.schedule.gemm import judge, panels
 
 TILE = 128  # the side of the tiles that are judged, and recomputed, as one
 SEVERAL_TILES = {True: (140, 132, 280), False: (652, 524, 2072)}
@@ -309,6 +309,21 @@ def test_panels(target, way, monkeypatch, batches, sizes):
     plan = torch_mma.explain(*way.gaussians(target, sizes), arch="sm_90", **way.controls)
     assert sum(launch.kernel.name == "HopperGemm" for launch in plan._launches) > 1
     hunt(way, target, range(10), sizes)
+
+
+@on_ways("hopper", "hopper-complex", "hopper-split", "turing-mixed")
+def test_harmed_samples_call_the_packed_product_off(target, way, monkeypatch):
+    monkeypatch.setattr(judge, "repays_samples", lambda *_: True)
+    sizes = 260, 132, 70  # of this test alone, since plans are kept
+    a, b = way.gaussians(target, sizes)
+    plan = torch_mma.explain(a, b, arch=f"sm_{target.arch}", **way.controls)
+    assert [launch.kernel.name for launch in plan._launches].count("Judge") == 2
+    hunt(way, target, range(8), sizes)
+    if way.arch >= 80 and "split_k" not in way.options:
+        assert recomputed_tiles(way, target, a, b) == 0
+        x, y = matrices.graded(a, b)
+        x[128:256] = a[128:256]  # the judge would leave these tiles alone
+        assert way.used(x, y) <= 1 and recomputed_tiles(way, target, x, y) == 1
 
 
 @on_ways("hopper")

@@ -46,9 +46,9 @@ _AMPERE = ("volta", "turing", "ampere")
 _CORES = ("NO_MMA cta=4x4x1 warp=4x4x1",) * 2
 _HOPPER_DIRECT = (
     "HOPPER_64_128_16 cta=128x128x32 warp=64x128x32 route=direct",
-    "HOPPER_64_64_16 cta=64x64x16 warp=64x64x16 route=direct",
+    "HOPPER_64_64_16 cta=128x64x32 warp=64x64x32 route=direct",
 )
-_HOPPER_SMALL_DIRECT = ("HOPPER_64_64_16 cta=128x64x32 warp=64x64x32 route=direct", _HOPPER_DIRECT[1])
+_HOPPER_SMALL_DIRECT = (_HOPPER_DIRECT[1],) * 2
 _HOPPER_RESIDUES = "HOPPER_64_256_32 cta=128x256x128 warp=64x256x128 cluster=2x1"
 _EARLY = Chip((), 64, 0, has_bfloat16=False, reserved_shared_bytes=0, repairs=_CORES)
 

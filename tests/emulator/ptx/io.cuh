@@ -8,6 +8,7 @@ namespace torch_mma::emulator {
 // Each fails unless the access is aligned to its size and in bounds.
 void check_access(const void* pointer, u32 bytes);
 void check_global(const void* pointer, u32 bytes);
+void check_settled(const void* pointer, u32 bytes);    // global, but the thread need not have waited
 void* twin(const void* pointer, u32 bytes, u32 rank);  // the same shared variable in block `rank`
 
 void cp_async(void* target, const void* source, u32 bytes, u32 valid_bytes);
@@ -35,6 +36,11 @@ void store(T* target, const T& value) {
 template <class T>
 T load_cache_global(const T* source) {
   emulator::check_global(source, emulator::kWordBytes<T>);
+  return *source;
+}
+template <class T>
+T load_settled(const T* source) {
+  emulator::check_settled(source, emulator::kWordBytes<T>);
   return *source;
 }
 template <class T>

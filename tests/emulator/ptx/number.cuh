@@ -47,6 +47,13 @@ Vector<T, 2> narrow(float first, float second) {
   return {narrow<T>(first), narrow<T>(second)};
 }
 
+inline Vector<Half, 2> narrow_to_finite(float first, float second) {
+  const auto clamped = [](float x) { return fabsf(x) > 65504 ? copysignf(65504, x) : x; };
+  return narrow<Half>(clamped(first), clamped(second));
+}
+
+inline float saturate(float x) { return x > 1 ? 1 : x > 0 ? x : 0; }
+
 template <int kArch = kTargetArch>
 float round_to_tf32(float x) {
   static_assert(kArch >= 80, "TF32 needs sm_80");

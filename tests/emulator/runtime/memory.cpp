@@ -69,8 +69,7 @@ void* twin(const void* pointer, u32 bytes, u32 rank) {
   return living_block(rank).shared + shared_offset(pointer, bytes, bytes);
 }
 
-void check_tensor(const void* pointer, size_t bytes) {
-  if (!self->awaited_previous_kernel) fail("global access before await_previous_kernel");
+static void check_bounds(const void* pointer, size_t bytes) {
   for (const Extent& tensor : launch.tensors) {
     if (tensor.holds(pointer, bytes)) return;
   }
@@ -81,6 +80,16 @@ void check_tensor(const void* pointer, size_t bytes) {
          bytes, static_cast<const char*>(pointer) - tensor.start, tensor.bytes);
   }
   launch.tensors.push_back(tensor);
+}
+
+void check_tensor(const void* pointer, size_t bytes) {
+  if (!self->awaited_previous_kernel) fail("global access before await_previous_kernel");
+  check_bounds(pointer, bytes);
+}
+
+void check_settled(const void* pointer, u32 bytes) {
+  check_bounds(pointer, bytes);
+  check_alignment(pointer, bytes, "global");
 }
 
 void check_global(const void* pointer, u32 bytes) {

@@ -1,7 +1,6 @@
 // Multiplies one stage of 32-bit numbers with wgmma, on the direct route. Each warp splits its 16 rows of A into TF32
 // in registers. wgmma takes B only from shared memory and K-major, so the block first rewrites it there as split
-// planes. With two stages, a block's tensor cores idle meanwhile, and other blocks on the SM fill the gap. With more,
-// it looks ahead: it has two sets of planes, and rewrites the next stage while this one is multiplied.
+// planes. A block's tensor cores idle meanwhile, and other blocks on the SM fill the gap.
 #pragma once
 
 #include <gemm/hopper_tile.cuh>
@@ -27,19 +26,12 @@ struct GroupMultiplier {
     return 2 * ((level * kPlanesB + plane) * Config::kTileK + k);
   }
   using Planes = SwizzledBoxes<Config::kTileN, 2 * B::kLevels * kPlanesB * Config::kTileK, true>;
-  static constexpr bool kLooksAhead = Config::kStages > 2, kFreesStage = !kLooksAhead;
-  static constexpr int kScratchBytes = (1 + kLooksAhead) * Planes::kBytes;
-
-  // A block barrier must follow, before `step` is multiplied.
-  static TORCH_MMA_DEVICE void look_ahead(const typename Tiles::Stage& stage, int step,
-                                          typename Tiles::Passes& passes) {
-    passes.with_halves([&](auto&, auto& halves_b) { rewrite(stage.b, halves_b, planes_of(step)); });
-  }
+  static constexpr int kScratchBytes = Planes::kBytes;
+  static constexpr bool kFreesStage = true;
 
   template <class Meanwhile>
   static TORCH_MMA_DEVICE void multiply(typename Tiles::Accumulators& accumulators, const typename Tiles::Stage& stage,
-                                        int step, typename Tiles::Passes& passes, u32 imaginary_sign,
-                                        Meanwhile meanwhile) {
+                                        typename Tiles::Passes& passes, u32 imaginary_sign, Meanwhile meanwhile) {
     A a[kGroups];
     passes.with_halves([&](auto& halves_a, auto& halves_b) {
       auto fragments = A::iterator(stage.a, Tiles::warp_corner().row);
@@ -48,11 +40,12 @@ struct GroupMultiplier {
         fragments.set_k_group(group);
         a[group].load(fragments, 0, halves_a, imaginary_sign);
       }
-      if constexpr (!kLooksAhead) rewrite(stage.b, halves_b, planes_of(step));
+      rewrite(stage.b, halves_b);
     });
-    if constexpr (!kLooksAhead) ptx::sync_block();
+    ptx::fence_async_proxy();
+    ptx::sync_block();
 
-    const u64 planes = Planes::descriptor(planes_of(step), 0);
+    const u64 planes = Planes::descriptor(ptx::shared_memory(), 0);
     if constexpr (Config::kSplit) {
       add_pieces(accumulators, a, planes, passes.unscale(), meanwhile);
     } else {
@@ -68,10 +61,6 @@ struct GroupMultiplier {
   }
 
  private:
-  static TORCH_MMA_DEVICE char* planes_of(int step) {
-    return ptx::shared_memory() + (step & kLooksAhead) * Planes::kBytes;
-  }
-
   // A step's pieces go through K, then the terms, and then the sums.
   template <class Meanwhile>
   static TORCH_MMA_DEVICE void add_pieces(typename Tiles::Accumulators& accumulators, const A (&a)[kGroups], u64 planes,
@@ -114,7 +103,7 @@ struct GroupMultiplier {
 
   // A thread takes four of K, which is 16 bytes of each plane. Neighbours take different rows, and so different banks.
   template <class Halves>
-  static TORCH_MMA_DEVICE void rewrite(const float* tile, Halves& halves, char* planes) {
+  static TORCH_MMA_DEVICE void rewrite(const float* tile, Halves& halves) {
     using Layout = typename B::Layout;
     constexpr int kWidth = Layout::kWidth, kRun = Layout::kKMajor ? 4 / kWidth : 1;
     constexpr u32 kChunks = Config::kTileN * Config::kTileK / 4, kPasses = (kChunks - 1) / Tiles::kThreads + 1;
@@ -145,12 +134,11 @@ struct GroupMultiplier {
         for (int i = 0; i < 4; i++) halves.split(numbers[pass][plane][i], levels[0][i], levels[B::kLevels - 1][i]);
 #pragma unroll
         for (int level = 0; level < B::kLevels; level++) {
-          char* target = planes + Planes::offset(row, position(level, plane, k));
+          char* target = ptx::shared_memory() + Planes::offset(row, position(level, plane, k));
           ptx::store(reinterpret_cast<Vector<u32, 4>*>(target), levels[level]);
         }
       }
     });
-    ptx::fence_async_proxy();
   }
 };
 

@@ -16,14 +16,14 @@ namespace torch_mma {
 // The packed route's, for numbers that are scaled to float16's range.
 template <bool kSplit>
 struct Float16Halves {
-  static constexpr float kLeast = 0x1p-24f, kLargest = 65504;
+  static constexpr float kLeast = 0x1p-24f;
   // Below this, float16's least step is too coarse for the 22 or 11 bits that a number should keep.
   static constexpr float kTiny = kSplit ? 0x1p-3f : 0x1p-14f;
 
-  // What to round to the high half. Scaling may have made `y` zero, though the number is not.
-  static TORCH_MMA_DEVICE float clamped(float y, bool is_zero) {
-    if (fabsf(y) < kLeast && !is_zero) return copysignf(kLeast, y);
-    return kSplit && fabsf(y) > kLargest ? copysignf(kLargest, y) : y;
+  // Of two numbers `x`, which are `y` once scaled. Scaling may have made one zero.
+  static TORCH_MMA_DEVICE Vector<Half, 2> high(const float* x, const float* y) {
+    const auto kept = [&](int i) { return fabsf(y[i]) < kLeast && x[i] != 0 ? copysignf(kLeast, y[i]) : y[i]; };
+    return kSplit ? ptx::narrow_to_finite(kept(0), kept(1)) : ptx::narrow<Half>(kept(0), kept(1));
   }
 
   // What to round to the low half. If the rest has a twelfth bit it lies midway between two float16s, and adding
@@ -34,10 +34,11 @@ struct Float16Halves {
     return bit_cast<u32>(exact) & kTwelfthBit ? fmaf(y, nudge, exact) : exact;
   }
 
-  // The most that a tiny number loses, in halves of the least step. 2^-8 of that is for the omitted low * low, and for
-  // the tensor cores, which align a subnormal half as if it were 2^-14.
-  static TORCH_MMA_DEVICE float loss(float y) { return (kSplit ? fminf(fabsf(y) * 0x1p25f, 1) : 2) + 0x1p-8f; }
-  static constexpr float kLossUnit = kLeast / 2;
+  // What a tiny number may lose, as a share of the most: half the least step if it is split, and else a whole one. The
+  // 2^-8 is for the omitted low * low, and for the tensor cores, which align a subnormal half as if it were 2^-14.
+  static TORCH_MMA_DEVICE float loss(float y) {
+    return kSplit ? ptx::saturate(fmaf(fabsf(y), 2 / kLeast, 0x1p-8f)) : 1;
+  }
 };
 
 // TF32 has float32's exponents but fewer steps below them. Lifted by this, even the least float32 is normal.
@@ -120,12 +121,15 @@ class Tf32Passes {
   u32 flags_ = 0;
 };
 
-// TF32 is split anew for each tile, so there it is cheaper to nudge the results: those whose last bit is set. The next
-// three bits vary `nudge` over an octave, or results of one size would all be rounded the same way.
+// TF32 is split anew for each tile, so there it is cheaper to nudge the results: those whose last bit is set. Three
+// other bits vary `nudge` over an octave, or results of one size would all be rounded the same way.
+//
+// One integer product moves both into the factor. Bit 0 adds 32 to its exponent, without which it is too small to
+// count, and bits 4 to 6 land at the top of its mantissa.
 TORCH_MMA_DEVICE float nudged(float result, float nudge) {
-  const u32 bits = bit_cast<u32>(result);
-  const float varied = bit_cast<float>(bit_cast<u32>(nudge) + ((bits & 0xE) << 19));
-  return bits & 1 ? fmaf(result, varied, result) : result;
+  constexpr u32 kBits = 0b1110001, kToFactor = 1 << 28 | 1 << 16;
+  const u32 factor = (bit_cast<u32>(result) & kBits) * kToFactor + bit_cast<u32>(nudge * 0x1p-32f);
+  return fmaf(result, bit_cast<float>(factor), result);
 }
 
 }  // namespace torch_mma

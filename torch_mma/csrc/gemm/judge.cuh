@@ -1,24 +1,21 @@
 // Finds the results of a scaled product that float16's range may have harmed.
 //
-// Packing records the 2-norm of each line's numbers, and of what its tiny numbers lose. By Cauchy and Schwarz, a real
-// product's element (i, j) is then harmed by at most
-//
-//   harm = lost_i norm_j + norm_i lost_j,   or by nothing if the two spans do not meet.
-//
-// That is allowed up to share * (|A||B|)_ij, for which any lower bound will do. Each row and column of a tile must also
-// keep its harm within line_share of its results, in the 2-norm. Each part of a complex result is a sum of real
-// products, and is judged by itself. The tests come in the order of their cost:
+// The harm to an element (tile_lines.cuh) is allowed up to share * (|A||B|)_ij, for which any lower bound will do. Each
+// row and column of a tile must also keep its harm within line_share of its results, in the 2-norm. Each part of a
+// complex result is judged by itself. The tests come in the order of their cost:
 //
 // 1. The records alone. If most numbers of a row and a column are large, some of their terms must be large too.
 // 2. |c_ij|, for each element and each line.
 // 3. Ever more of the magnitudes of a suspect's own terms. If they never suffice, its dot product replaces it.
 //
 // A tile with a harmed line, or whose suspects outrun its budget, is listed for a kernel that needs no packing.
+//
+// It may also run ahead of the product, and count the tiles that look bad. Enough of those call the product off.
 #pragma once
 
 #include <gemm/epilogue.cuh>
-#include <gemm/row_record.cuh>
 #include <gemm/suspect.cuh>
+#include <gemm/tile_lines.cuh>
 #include <ptx/barrier.cuh>
 
 namespace torch_mma {
@@ -35,12 +32,15 @@ class Judge {
     if (!params.work.gate.is_open()) return;
     const auto index = [](u32 warp) { return ptx::block_index() + warp * ptx::block_count(); };
     const u32 warp = ptx::shuffle(ptx::thread_index() / kWarpSize, 0);
-    const bool is_doubtful = index(warp) < params.work.items && !Judge(params, index(warp)).is_harmless();
-    ptx::await_previous_kernel();   // for the warps that had no tile
-    if (params.work.repairs_all) {  // it runs ahead of the product, which any doubt calls off
-      if (is_doubtful && lane() == 0) ptx::atomic_add(params.work.listed, 1);
+    // Behind the product, the records were written two kernels ago, and can be read while it still runs.
+    if (params.doubts) ptx::await_previous_kernel();
+    const bool is_doubtful = index(warp) < params.work.items && !Lines(params, index(warp)).is_harmless();
+    if (params.doubts) {
+      const bool looks_bad = is_doubtful && !(params.takes_samples && Judge(params, index(warp)).is_sample_unharmed());
+      if (looks_bad && lane() == 0) ptx::atomic_add(params.doubts, 1);
       return;
     }
+    ptx::await_previous_kernel();
     if (lane() == 0) shared().is_doubtful[warp] = is_doubtful;
     ptx::sync_block();
 #pragma unroll 1
@@ -52,17 +52,11 @@ class Judge {
  private:
   using Out = typename Config::Out;
   using Sums = Suspect<Config>;
-  using Math = typename Sums::Math;
-  static constexpr int kParts = Math::kParts;
+  using Lines = TileLines<Config, Params>;
+  static constexpr int kParts = Sums::kParts;
   // A block takes one tile. Its lines are the rows, then the columns.
   static constexpr int kSide = Config::kJudgedSide, kLines = 2 * kSide, kWarps = Config::kThreads / kWarpSize;
   static constexpr int kRowsEach = kSide / kWarps, kColumnsEach = kSide / kWarpSize;  // of a thread, in a whole tile
-
-  struct Line {
-    float lost[2], norm[2];
-    float unit;      // takes the operand's numbers to scaled ones
-    int first, end;  // its span; empty past the edge
-  };
 
   struct Shared {
     Line lines[kLines];
@@ -80,86 +74,23 @@ class Judge {
 
   const Params& params_;
   const u32 index_;
-  const Tile tile_;
-  const int thread_, top_, left_;
+  const Lines lines_;
+  const int thread_;
 
   TORCH_MMA_DEVICE Judge(const Params& params, u32 index)
-      : params_(params),
-        index_(index),
-        tile_(params.order.tile(params.work, index)),
-        thread_(ptx::thread_index()),
-        top_(tile_.row * kSide),
-        left_(tile_.column * kSide) {}
+      : params_(params), index_(index), lines_(params, index), thread_(ptx::thread_index()) {}
 
   static TORCH_MMA_DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(ptx::shared_memory()); }
 
-  // Where a line's record and scale lie. Past the edge, those of the last line.
-  TORCH_MMA_DEVICE i64 line_index(bool is_column, int own) const {
-    return is_column ? tile_.place[kScaleB] + smaller(left_ + own, int(params_.epilogue.columns) - 1)
-                     : tile_.place[kScaleA] + smaller(top_ + own, int(params_.epilogue.rows) - 1);
-  }
-  TORCH_MMA_DEVICE RowRecord record_of(bool is_column, int own) const {
-    return (is_column ? params_.b_records : params_.a_records)[line_index(is_column, own)];
-  }
-
-  // Adds up of(A's part, B's part) over the real products that make one part of the result.
-  template <class Of>
-  static TORCH_MMA_DEVICE float over_terms(int part, Of of) {
-    float sum = of(Math::plane_a(part, 0), Math::plane_b(part, 0));
-    if constexpr (Math::kTerms == 2) sum += of(Math::plane_a(part, 1), Math::plane_b(part, 1));
-    return sum;
-  }
-
-  static TORCH_MMA_DEVICE float harm(const Line& row, const Line& column, int part) {
-    const bool meet = larger(row.first, column.first) < smaller(row.end, column.end);
-    const auto of = [&](int a, int b) { return fmaf(row.lost[a], column.norm[b], row.norm[a] * column.lost[b]); };
-    return meet ? over_terms(part, of) : 0;
-  }
-
-  // By one warp: the worst of the tile's rows, or of its columns, in each of so many parts.
-  template <int kPlanes>
-  TORCH_MMA_DEVICE Line worst_line(bool is_column, float (&large)[kPlanes]) const {
-    RowRecord records[kSide / kWarpSize];
-#pragma unroll
-    for (int i = 0; i < kSide / kWarpSize; i++) records[i] = record_of(is_column, i * kWarpSize + lane());
-    Line worst = {{}, {}, 0, 0, 1};
-#pragma unroll
-    for (int part = 0; part < kPlanes; part++) {
-      const float k = int(params_.k);
-      float losses = 0, squares = 0, least_large = k;
-#pragma unroll
-      for (const RowRecord& x : records) {
-        losses = fmaxf(losses, x.part[part].losses);
-        squares = fmaxf(squares, x.part[part].squares);
-        if (x.end) least_large = fminf(least_large, x.part[part].large);
-      }
-      // Positive floats order as their bits do, and integers are reduced in one instruction.
-      worst.lost[part] = sqrtf(bit_cast<float>(warp_reduce<Max>(bit_cast<u32>(losses))));
-      worst.norm[part] = sqrtf(bit_cast<float>(warp_reduce<Max>(bit_cast<u32>(squares))));
-      large[part] = bit_cast<float>(warp_reduce<Min>(bit_cast<u32>(least_large))) / k;
-    }
-    return worst;
-  }
-
-  // By one warp. For u and v in [0, 1], uv >= u + v - 1. So where shares f and g of a row and a column are large, their
-  // terms average (f + g - 1) kLarge^2 or more. The worst harm is held against K such terms with random signs.
-  TORCH_MMA_DEVICE bool is_harmless() const {
-    ptx::await_previous_kernel();  // only now, so that the tile was located while the product still ran
-    float f[Config::A::kPlanes], g[Config::B::kPlanes];
-    const Line row = worst_line(false, f), column = worst_line(true, g);
-    bool is_harmless = true;
-#pragma unroll
-    for (int part = 0; part < kParts; part++) {
-      constexpr float kRounding = 0x1p-10f;  // of the shares
-      const float shares = over_terms(part, [&](int a, int b) { return fmaxf(f[a] + g[b] - 1 - kRounding, 0); });
-      const float size = shares * RowRecord::kLarge * RowRecord::kLarge * sqrtf(int(params_.k));
-      is_harmless &= harm(row, column, part) <= params_.line_share / 4 * size;
-    }
-    return is_harmless;
+  // By one warp: whether the terms of one element, which a hash of the tile picks, clear it.
+  TORCH_MMA_DEVICE bool is_sample_unharmed() const {
+    const u32 hash = (index_ + 1) * 0x9E3779B9u;
+    const Coordinates<int> at = {int(hash >> 25) % lines_.count(false), int(hash >> 18) % lines_.count(true)};
+    return is_cleared(at, lines_.read(false, at.row), lines_.read(true, at.column), [] { return true; });
   }
 
   TORCH_MMA_DEVICE void judge_tile() {
-    if (thread_ < kLines) shared().lines[thread_] = read_line();
+    if (thread_ < kLines) shared().lines[thread_] = lines_.read(thread_ >= kSide, thread_ % kSide);
     if (thread_ == 0) shared().suspect_count = shared().spent = 0;
     ptx::sync_block();
     const bool is_hopeless = !measure_tile() || ptx::sync_block_or(!settle_suspects());
@@ -168,22 +99,6 @@ class Judge {
     u32* entries = params_.work.listed + 1 + ptx::atomic_add(params_.work.listed, u32(params_.slices));
     for (int slice = 0; slice < params_.slices; slice++)
       ptx::store(entries + slice, u32(index_ + slice * params_.work.items));
-  }
-
-  TORCH_MMA_DEVICE Line read_line() const {
-    const bool is_column = thread_ >= kSide;
-    const int own = thread_ % kSide;
-    const RowRecord x = record_of(is_column, own);
-    const u32 scale = ptx::load((is_column ? params_.b_scales : params_.a_scales) + line_index(is_column, own));
-    const bool exists = is_column ? left_ + own < params_.epilogue.columns : top_ + own < params_.epilogue.rows;
-    if (!exists || !x.end) return {};
-    Line line = {{}, {}, bit_cast<float>((254u << 23) - scale), x.first, x.end};
-#pragma unroll
-    for (int part = 0; part < kParts; part++) {
-      line.lost[part] = sqrtf(x.part[part].losses);
-      line.norm[part] = sqrtf(x.part[part].squares);
-    }
-    return line;
   }
 
   // One of this thread's, within the tile.
@@ -254,7 +169,7 @@ class Judge {
   template <int kCount, class Where>
   TORCH_MMA_DEVICE void measure(Measure (&measures)[kCount][kParts], Where where) const {
     const auto& epilogue = params_.epilogue;
-    auto corner = epilogue.corner(tile_.place, top_, left_);
+    auto corner = epilogue.corner(lines_.tile.place, lines_.top, lines_.left);
     Complex<float> stored[kCount] = {};
 #pragma unroll 1
     for (int slice = 0; slice < int(params_.measured_slices); slice++, corner.pointer += params_.slice_stride) {
@@ -273,7 +188,7 @@ class Judge {
         // In the order that cannot overflow early. An overflow gives no lower bound: the harm may have caused it.
         const float x = part ? stored[i].imag : stored[i].real;
         const float size = x * fminf(row.unit, column.unit) * fmaxf(row.unit, column.unit);
-        const float bound = is_decided >> i & 1 ? 0 : harm(row, column, part);
+        const float bound = is_decided >> i & 1 ? 0 : Lines::harm(row, column, part);
         measures[i][part] = {bound * bound, is_finite(size * size) ? size * size : 0};
       }
     }
@@ -285,8 +200,9 @@ class Judge {
   TORCH_MMA_DEVICE u32 to_products(Complex<float> (&results)[kCount], Where where) const {
     Complex<float> addends[kCount] = {};
     u32 is_decided = 0;
-    params_.epilogue.add_addend(addends, tile_.place,
-                                [&](int i) { return Coordinates<int>{top_ + where(i).row, left_ + where(i).column}; });
+    params_.epilogue.add_addend(addends, lines_.tile.place, [&](int i) {
+      return Coordinates<int>{lines_.top + where(i).row, lines_.left + where(i).column};
+    });
     const Scalar<float> alpha = params_.epilogue.alpha;
     const float over_alpha = 1 / fmaxf(fabsf(alpha.real) + fabsf(alpha.imag), 0x1p-126f);
 #pragma unroll
@@ -323,37 +239,45 @@ class Judge {
 
   TORCH_MMA_DEVICE bool settle(Coordinates<int> at) {
     const Line &row = shared().lines[at.row], &column = shared().lines[kSide + at.column];
+    if (is_cleared(at, row, column, [&] { return can_spend(1); })) return true;
     const int first = larger(row.first, column.first), end = smaller(row.end, column.end);
-    float sizes[kParts] = {};
-#pragma unroll 1
-    for (int k = first; k < end && params_.packed_a.data; k += Sums::kWalkRound) {
-      if (!can_spend(1)) return false;
-      Sums::add_magnitudes(sizes, params_.packed_a, line_index(false, at.row), params_.packed_b,
-                           line_index(true, at.column), k, end);
-      bool is_cleared = true;
-#pragma unroll
-      for (int part = 0; part < kParts; part++) {
-        const float size = warp_reduce<Sum>(sizes[part]);
-        const bool has_no_term = size == 0 && k + Sums::kWalkRound >= end;
-        is_cleared &= has_no_term || harm(row, column, part) <= params_.share * size;
-      }
-      if (is_cleared) return true;
-    }
     if (!can_spend(Config::kDotCost * ((end - first - 1) / Sums::kDotRound + 1))) return false;
     replace(at, first, end);
     return true;
   }
 
+  // Sums the magnitudes of an element's terms, a round at a time while `may_go_on`, until they outweigh its harm.
+  template <class MayGoOn>
+  TORCH_MMA_DEVICE bool is_cleared(Coordinates<int> at, const Line& row, const Line& column, MayGoOn may_go_on) const {
+    const int first = larger(row.first, column.first), end = smaller(row.end, column.end);
+    float sizes[kParts] = {};
+#pragma unroll 1
+    for (int k = first; k < end && params_.packed_a.data && may_go_on(); k += Sums::kWalkRound) {
+      Sums::add_magnitudes(sizes, params_.packed_a, lines_.index_of(false, at.row), params_.packed_b,
+                           lines_.index_of(true, at.column), k, end);
+      bool is_cleared = true;
+#pragma unroll
+      for (int part = 0; part < kParts; part++) {
+        const float size = warp_reduce<Sum>(sizes[part]);
+        const bool has_no_term = size == 0 && k + Sums::kWalkRound >= end;
+        is_cleared &= has_no_term || Lines::harm(row, column, part) <= params_.share * size;
+      }
+      if (is_cleared) return true;
+    }
+    return first >= end;
+  }
+
   // The first slice of K gets the whole sum.
   TORCH_MMA_DEVICE void replace(Coordinates<int> at, int first, int end) const {
-    const auto a = params_.a.from(tile_.place.offset + kA, top_ + at.row);
-    const auto b = params_.b.from(tile_.place.offset + kB, left_ + at.column);
+    const auto a = params_.a.from(lines_.tile.place.offset + kA, lines_.top + at.row);
+    const auto b = params_.b.from(lines_.tile.place.offset + kB, lines_.left + at.column);
     Complex<float> sum[1] = {Sums::dot(a, b, params_.work.imaginary_sign, first, end)};
     const auto& epilogue = params_.epilogue;
-    epilogue.finish(sum, tile_.place, [&](int) { return Coordinates<int>{top_ + at.row, left_ + at.column}; });
+    epilogue.finish(sum, lines_.tile.place,
+                    [&](int) { return Coordinates<int>{lines_.top + at.row, lines_.left + at.column}; });
 #pragma unroll 1
     for (int slice = lane(); slice < int(params_.slices); slice += kWarpSize) {
-      auto corner = epilogue.corner(tile_.place, top_, left_);
+      auto corner = epilogue.corner(lines_.tile.place, lines_.top, lines_.left);
       corner.pointer += slice * params_.slice_stride;
       const Complex<float> result = slice == 0 ? sum[0] : Complex<float>{};
       epilogue.template store<1>(&result, corner, at.row, at.column, true);

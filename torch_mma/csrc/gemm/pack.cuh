@@ -6,6 +6,7 @@
 
 #include <gemm/algebra.cuh>
 #include <gemm/gate.cuh>
+#include <gemm/halves.cuh>
 #include <gemm/row_record.cuh>
 #include <gemm/strided.cuh>
 #include <primitives/warp.cuh>
@@ -90,19 +91,16 @@ struct PackOperand {
 #pragma unroll 1
     for (int round = last; round >= first; round -= round_groups) {
       if (!Job::kScaled || round != last) read(x, round);
-      const auto write_round = [&](auto is_plain) {
 #pragma unroll
-        for (int held = 0; held < kHeld; held++) {
-          const int group = round + held * lanes;
-          if (held > 0 && group >= end) break;
+      for (int held = 0; held < kHeld; held++) {
+        const int group = round + held * lanes;
+        if (held > 0 && group >= end) break;
 #pragma unroll
-          for (int r = 0; r < kRows; r++) {
-            Packed* row = params.target + place[kTarget] + r * params.target_row_stride;
-            write<decltype(is_plain)::kValue>(params, row, group, x[held], r, scales[r], tallies[r]);
-          }
+        for (int r = 0; r < kRows; r++) {
+          Packed* row = params.target + place[kTarget] + r * params.target_row_stride;
+          write(params, row, group, x[held], r, scales[r], tallies[r]);
         }
-      };
-      !Job::kScaled || is_plain(x, scales) ? write_round(Constant<true>{}) : write_round(Constant<!Job::kScaled>{});
+      }
     }
     if constexpr (Job::kScaled)
       record(params, place[kScale], team, totals, tallies, lane, end > 0 ? repeated_rows(params, index) : kRows);
@@ -166,48 +164,31 @@ struct PackOperand {
     return larger(totals.extents[r] >> 23, 15u) - 14;
   }
 
-  // Whether no number of a round is tiny or infinite. Most rounds are so, and then take half the instructions.
-  static TORCH_MMA_DEVICE bool is_plain(const Round& x, const float (&scales)[kRows]) {
-    constexpr float kScaleOfInfinity = 0x1p-114f;
-    bool is_plain = true;
-#pragma unroll
-    for (int r = 0; r < kRows; r++) {
-      u32 least = ~0u;  // a magnitude's bits, doubled, less one: zero wraps around to the top
-#pragma unroll
-      for (int i = 0; i < kHeld * Source::kPlanes * kGroup; i++) {
-        const float number = x[i / (Source::kPlanes * kGroup)][i / kGroup % Source::kPlanes][r][i % kGroup];
-        least = smaller(least, 2 * bit_cast<u32>(number) - 1);
-      }
-      is_plain &= !(bit_cast<float>(least / 2) * scales[r] < Halves::kTiny) && scales[r] != kScaleOfInfinity;
-    }
-    return is_plain;
-  }
-
   // Stores the scales and the records from `first_row` on. A span is the whole strip's, so the neighbour's record of a
   // repeated row may differ.
   static TORCH_MMA_DEVICE void record(const Params& params, i64 index, const Team& team, Totals& totals,
                                       const Tallies (&tallies)[kRows], u32 lane, int first_row) {
-    const TallyUnits units(params.k, Job::kSplit ? 0 : 2);
+    const RecordUnits units(params.k);
     Sums sums;
 #pragma unroll
     for (int i = 0; i < kRows * Source::kPlanes; i++) {
       const Tally& tally = tallies[i / Source::kPlanes][i % Source::kPlanes];
-      units.encode(tally, sums + 2 * i);
+      sums[2 * i] = units.squares(tally);
+      sums[2 * i + 1] = units.counts(tally);
       if (!is_finite(tally.squares)) ptx::atomic_or(&totals.non_finite_rows, 1u << i / Source::kPlanes);
     }
     team.template gather<Sum>(sums, totals.sums);
 #pragma unroll 1
     for (int r = first_row + lane; r < kRows; r += 1 << params.lane_bits) {
       const bool is_finite = !(totals.non_finite_rows >> r & 1);
-      RowRecord record = {};
-      if (is_finite && totals.extents[kRows + 1]) {
-        record.first = ~totals.extents[kRows] * kGroup;
-        record.end = smaller(totals.extents[kRows + 1] * kGroup, u32(params.k));
+      const int first = ~totals.extents[kRows] * kGroup;
+      const int end = smaller(totals.extents[kRows + 1] * kGroup, u32(params.k));
 #pragma unroll
-        for (int part = 0; part < Source::kPlanes; part++)
-          record.part[part] = units.decode(totals.sums + 2 * (r * Source::kPlanes + part), Halves::kLossUnit);
+      for (int part = 0; part < Source::kPlanes; part++) {
+        const u32* words = totals.sums + 2 * (r * Source::kPlanes + part);
+        const RowRecord record = is_finite && end ? RowRecord{words[0], words[1], first, end} : RowRecord{};
+        ptx::store(params.records + (index + r * params.scale_stride) * Source::kPlanes + part, record);
       }
-      params.records[index + r * params.scale_stride] = record;
       // No result of such a row is finite, so any scale will do. With the least, a slice of K that misses the row's
       // infinity cannot overflow to one of the other sign.
       const float scale = is_finite ? bit_cast<float>(exponent(totals, r) << 23) : 0x1p-126f;
@@ -230,7 +211,6 @@ struct PackOperand {
     return place;
   }
 
-  template <bool kPlain>
   static TORCH_MMA_DEVICE void write(const Params& params, Packed* row, int group, const Block& x, int r, float scale,
                                      Tallies& tallies) {
     const i64 k = i64{group} * kGroup, position = Job::kSplit ? k + k / kSplitRun * kSplitRun : k;
@@ -246,15 +226,20 @@ struct PackOperand {
     };
 #pragma unroll
     for (int plane = Job::kFirstPlane; plane < Job::kPlanes; plane++) {
-      float y[kGroup], for_high[kGroup];
+      float y[kGroup];
 #pragma unroll
-      for (int i = 0; i < kGroup; i++) y[i] = for_high[i] = value(plane, i);
-      if (Job::kScaled && plane < Source::kPlanes) count<kPlain>(tallies[plane], x[plane][r], y, for_high);
-
+      for (int i = 0; i < kGroup; i++) {
+        y[i] = value(plane, i);
+        if (Job::kScaled && plane < Source::kPlanes) count(tallies[plane], x[plane][r][i], y[i]);
+      }
       Vector<Vector<Packed, 2>, kGroup / 2> high, low;
 #pragma unroll
       for (int i = 0; i < kGroup; i += 2) {
-        high[i / 2] = ptx::narrow<Packed>(for_high[i], for_high[i + 1]);
+        if constexpr (Job::kScaled) {
+          high[i / 2] = Halves::high(plane < Source::kPlanes ? &x[plane][r][i] : y + i, y + i);
+        } else {
+          high[i / 2] = ptx::narrow<Packed>(y[i], y[i + 1]);
+        }
         const float even = Halves::rest(y[i], ptx::widen(high[i / 2][0]), params.nudges[i]);
         const float odd = Halves::rest(y[i + 1], ptx::widen(high[i / 2][1]), params.nudges[i + 1]);
         low[i / 2] = ptx::narrow<Packed>(even, odd);
@@ -265,21 +250,11 @@ struct PackOperand {
     }
   }
 
-  // Tallies the numbers `x`, which are `y` once scaled, and clamps what becomes their high halves.
-  template <bool kPlain>
-  static TORCH_MMA_DEVICE void count(Tally& tally, const float (&x)[kGroup], const float (&y)[kGroup],
-                                     float (&for_high)[kGroup]) {
-#pragma unroll
-    for (int i = 0; i < kGroup; i++) {
-      tally.squares = fmaf(y[i], y[i], tally.squares);
-      tally.capped += fminf(fabsf(y[i]), RowRecord::kLarge);
-      if constexpr (kPlain) continue;
-      for_high[i] = Halves::clamped(y[i], x[i] == 0);
-      if (fabsf(y[i]) < Halves::kTiny && x[i] != 0) {
-        tally.losses = fmaf(Halves::loss(y[i]), Halves::loss(y[i]), tally.losses);
-        tally.squares += Halves::kTiny * Halves::kTiny;  // its halves may be larger than it is
-      }
-    }
+  // The number `x` is `y` once scaled.
+  static TORCH_MMA_DEVICE void count(Tally& tally, float x, float y) {
+    tally.squares = fmaf(y, y, tally.squares);
+    tally.large += ptx::saturate(fabsf(y) / RowRecord::kLarge);
+    if (fabsf(y) < Halves::kTiny && x != 0) tally.losses = fmaf(Halves::loss(y), Halves::loss(y), tally.losses);
   }
 
   template <class Pairs>
@@ -307,8 +282,10 @@ struct Pack {
     ptx::await_previous_kernel();
     const bool is_open = params.gate.is_open();
     const u32 block = ptx::block_index();
-    // The count of listed tiles starts at 0. A product in place takes that as its gate, which must be shut if this is.
-    if (Config::First::kScaled && block == 0 && ptx::thread_index() == 0) ptx::store(params.listed, u32{!is_open});
+    // The judge's counts start at 0. That of doubts may be the gate of later kernels, which must be shut if this one
+    // is.
+    if (Config::First::kScaled && block == 0 && ptx::thread_index() == 0)
+      ptx::store(params.counts, {is_open ? 0 : ~0u, 0});
     if (!is_open) return;
     block < params.first_blocks ? First::run(params.first, block)
                                 : Second::run(params.second, block - params.first_blocks);

@@ -12,9 +12,9 @@
 
 namespace torch_mma {
 
-// Multiplier has kScratchBytes, at the start of shared memory, and multiply(accumulators, stage, step, passes, A's
-// imaginary sign, meanwhile). That calls `meanwhile` once, when it has work in flight; with kFreesStage, all warps have
-// by then read all of the stage. With kLooksAhead, it is shown each stage a step early, by look_ahead.
+// Multiplier has kScratchBytes, at the start of shared memory, and multiply(accumulators, stage, passes, A's imaginary
+// sign, meanwhile). That calls `meanwhile` once, when it has work in flight; with kFreesStage, all warps have by then
+// read all of the stage.
 template <class Config, class Multiplier>
 struct WarpGemm {
   using Tiles = typename Multiplier::Tiles;
@@ -150,35 +150,14 @@ struct WarpGemm {
       constexpr int kAhead = Config::kStages - !Multiplier::kFreesStage;
 #pragma unroll 1
       for (int stage = 0; stage < kAhead; stage++) copy(stage);
-      if constexpr (Multiplier::kLooksAhead) {
-        ptx::cp_async_wait<kAhead - 1>();
-        ptx::sync_block();
-        Multiplier::look_ahead(stage_of(0, 0), 0, passes);
-      }
-      const int turn = Multiplier::kLooksAhead ? ptx::shuffle(ptx::thread_index() / 128 % 2, 0) : 0;
-      int step = 0, stage = 0, spent = Config::kStages - 1;
+      int stage = 0, spent = Config::kStages - 1;
       const auto take_step = [&] {
-        const int next = stage + 1 == Config::kStages ? 0 : stage + 1;
-        const auto meanwhile = [&] {
-          if constexpr (Multiplier::kLooksAhead) {
-            if (step + 1 < steps) Multiplier::look_ahead(stage_of(next, 0), step + 1, passes);
-          }
-          copy(Multiplier::kFreesStage ? stage : spent);
-        };
-        ptx::cp_async_wait<kAhead - 1 - Multiplier::kLooksAhead>();
-        ptx::sync_block();  // what this step reads has landed for all, and all are done with the last
-        const u32 sign = Config::kPlain ? 0 : params.work.imaginary_sign;
-        const auto multiply = [&](auto in_flight) {
-          Multiplier::multiply(accumulators, stage_of(stage, multiplied_matrix()), step, passes, sign, in_flight);
-        };
-        if constexpr (Multiplier::kLooksAhead) {
-          // Warpgroups take the two halves of a step in opposite orders, so that one of them has the tensor cores.
-#pragma unroll 1
-          for (int half = 0; half < 2; half++) half == turn ? multiply([] {}) : meanwhile();
-        } else {
-          multiply(meanwhile);
-        }
-        step++, spent = stage, stage = next;
+        ptx::cp_async_wait<kAhead - 1>();
+        ptx::sync_block();  // this stage has landed for all, and all are done with the last
+        Multiplier::multiply(accumulators, stage_of(stage, multiplied_matrix()), passes,
+                             Config::kPlain ? 0 : params.work.imaginary_sign,
+                             [&] { copy(Multiplier::kFreesStage ? stage : spent); });
+        spent = stage, stage = stage + 1 == Config::kStages ? 0 : stage + 1;
       };
       const auto end_run = [&] {
         if constexpr (Config::kSplit && kSame<typename Config::Element, float>)
@@ -192,7 +171,7 @@ struct WarpGemm {
         typename A::Copy::Registers next_a;
         typename B::Copy::Registers next_b;
         a.fetch(next_a, depth), b.fetch(next_b, depth);
-        if (step > 0) Multiplier::multiply(accumulators, stage_of(~step & 1, 0), step, passes, 0, [] {});
+        if (step > 0) Multiplier::multiply(accumulators, stage_of(~step & 1, 0), passes, 0, [] {});
         // A K-major operand goes last: in the other order, ptxas makes a loop that is up to a tenth slower.
         Stage& target = stage_of(step & 1, 0);
         if constexpr (Config::B::kKMajor) {

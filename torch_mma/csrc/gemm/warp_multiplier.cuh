@@ -15,10 +15,10 @@ struct WarpMultiplier {
   using B = typename Tiles::B;
   static constexpr int kRepeatM = Tiles::kRepeatM, kRepeatN = Tiles::kRepeatN, kAccumulators = Tiles::kAccumulators;
   static constexpr int kScratchBytes = 0;
-  static constexpr bool kLooksAhead = false, kFreesStage = false;
+  static constexpr bool kFreesStage = false;
 
   template <class Meanwhile>
-  static TORCH_MMA_DEVICE void multiply(Accumulators& accumulators, const typename Tiles::Stage& stage, int,
+  static TORCH_MMA_DEVICE void multiply(Accumulators& accumulators, const typename Tiles::Stage& stage,
                                         typename Tiles::Passes& passes, u32 imaginary_sign, Meanwhile meanwhile) {
     if (Config::kOneGroupAtOnce) meanwhile();
     passes.with_halves([&](auto& halves_a, auto& halves_b) {

@@ -19,10 +19,12 @@ struct Work {
   // their addresses, while the kernel ahead still runs.
   TORCH_MMA_DEVICE u32 listed_tiles() const {
     ptx::await_previous_kernel();
-    const u32 count = ptx::load_cache_global(listed);
-    return repairs_all && count ? items : count;
+    return is_called_off() ? items : ptx::load_cache_global(listed);
   }
-  TORCH_MMA_DEVICE u32 listed_tile(u32 i) const { return repairs_all ? i : ptx::load_cache_global(listed + 1 + i); }
+  TORCH_MMA_DEVICE u32 listed_tile(u32 i) const { return is_called_off() ? i : ptx::load_cache_global(listed + 1 + i); }
+
+  // Whether the product that this kernel repairs did not run.
+  TORCH_MMA_DEVICE bool is_called_off() const { return called_off.word && called_off.is_open(); }
 
   template <class Index>
   TORCH_MMA_DEVICE Offsets<kTracks> locate(u64 index) const {

@@ -42,7 +42,7 @@ TORCH_MMA_DEVICE u32 remote_address(const void* pointer, u32 rank) {
 }
 
 // From sm_90 on the launcher lets a kernel start before the one ahead of it in the stream has ended. So EVERY thread
-// calls this before it touches global memory. It then lets the next kernel start in the same way.
+// calls this before it touches global memory, but for load_settled. It then lets the next kernel start in the same way.
 TORCH_MMA_DEVICE void await_previous_kernel() {
   if constexpr (kTargetArch >= 90) asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 }

@@ -59,6 +59,11 @@ template <class T>
 TORCH_MMA_DEVICE T load_cache_global(const T* source) {
   return bit_cast<T>(__ldcg(reinterpret_cast<const detail::Word<T>*>(source)));
 }
+// The same, of what was written before the previous kernel began its work. That needs no await_previous_kernel.
+template <class T>
+TORCH_MMA_DEVICE T load_settled(const T* source) {
+  return load_cache_global(source);
+}
 template <class T>
 TORCH_MMA_DEVICE void store_cache_global(T* target, const T& value) {
   __stcg(reinterpret_cast<detail::Word<T>*>(target), bit_cast<detail::Word<T>>(value));

@@ -64,6 +64,21 @@ TORCH_MMA_DEVICE Vector<T, 2> narrow(float first, float second) {
   }
 }
 
+// To float16, with its largest number in place of an infinity.
+TORCH_MMA_DEVICE Vector<Half, 2> narrow_to_finite(float first, float second) {
+  if constexpr (kTargetArch < 80) {
+    const auto clamped = [](float x) { return fabsf(x) > 65504 ? copysignf(65504, x) : x; };
+    return narrow<Half>(clamped(first), clamped(second));
+  } else {
+    u32 pair;
+    asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+    return bit_cast<Vector<Half, 2>>(pair);
+  }
+}
+
+// Clamps to [0, 1], at no cost to the instruction that gives `x`. A NaN gives 0.
+TORCH_MMA_DEVICE float saturate(float x) { return __saturatef(x); }
+
 template <int kArch = kTargetArch>
 TORCH_MMA_DEVICE float round_to_tf32(float x) {
   static_assert(kArch >= 80, "TF32 needs sm_80");

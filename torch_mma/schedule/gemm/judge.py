@@ -1,16 +1,17 @@
 """csrc/gemm/judge.cuh, which checks each result of a scaled product."""
 
 import functools
-from typing import Annotated, NamedTuple
+from typing import Annotated, NamedTuple, cast
 
 import torch
 
 from ..gpu import Gpu
 from ..launch import Address, Config, Kernel, Launch, Pointer, ceil_div, declared, float_pair
 from . import params
+from .family import Tiling
 from .packing import Packing
 from .params import JUDGED_SIDE, Repair
-from .problem import Matrix, Problem
+from .problem import Gate, Matrix, Problem
 from .rounding import UNIT, Rounding
 
 _THREADS = 256
@@ -22,6 +23,8 @@ _MARGIN = 0.98  # for the rounding of the records, and of the lower bounds
 # A tile's budget counts rounds of suspect.cuh, each of which reads 4 KiB of high halves. The operands themselves may
 # lie across memory, so that a round of a dot product costs more.
 _ROUND_NUMBERS, _DOT_COST = 1024, 2
+_LEAST_SAMPLED_MULTIPLY_ADDS, _LEAST_SAMPLED_DEPTH, _LEAST_SAMPLED_RESULTS = 6e10, 512, 2**21
+BAD_SHARE = 0.4  # of the samples: with so many harmed, the product would be wasted on most tiles
 
 
 @declared
@@ -41,10 +44,13 @@ class JudgeParams(NamedTuple):
     packed_a: Annotated[PackedRows, "PackedRows"]
     packed_b: Annotated[PackedRows, "PackedRows"]
     k: int
+    doubts: Annotated[Address, "u32*"]  # if it runs ahead of the product: where it counts the tiles that look bad,
+    takes_samples: int  # by the terms of one element, or else by their records alone
     is_affine: int  # the results have an alpha or an addend in them
     slices: int
     measured_slices: int
     slice_stride: int
+    most_loss: Annotated[int, "alignas(8) float"]  # of a tiny number, once scaled
     share: Annotated[int, "alignas(8) float"]  # of (|A||B|)_ij, that an element's harm may be
     line_share: Annotated[int, "alignas(8) float"]
     rounding: Annotated[int, "alignas(8) float"]  # float32's relative error, over `share`
@@ -57,10 +63,9 @@ class JudgeParams(NamedTuple):
     work: Annotated[params.Work, "TileWork<Config>"]
 
 
-def launch(problem: Problem, packed: Problem, packing: Packing, rounding: Rounding, repair: Repair, gpu: Gpu) -> Launch:
-    """`problem` has the operands as the caller gave them, and `packed` is the same after packing. A block judges all
-    the slices of a tile together."""
-    a, b, k, slices = problem.a, problem.b, problem.a.columns, problem.slices
+def launch(problem: Problem, packing: Packing, rounding: Rounding, repair: Repair, gpu: Gpu) -> Launch:
+    """`problem` has the operands as the caller gave them. A block judges all the slices of a tile together."""
+    a, b, k, slices, packed = problem.a, problem.b, problem.a.columns, problem.slices, packing.problem
     assert packed.a.scales and packed.b.scales
     is_split = rounding.recipe.split
     share = _MARGIN * rounding.range_share(k, slices)
@@ -78,10 +83,13 @@ def launch(problem: Problem, packed: Problem, packing: Packing, rounding: Roundi
         packed_a=_rows(packed.a, is_split) if is_along_k else PackedRows(),
         packed_b=_rows(packed.b, is_split) if is_along_k else PackedRows(),
         k=k,
+        doubts=0,
+        takes_samples=False,
         is_affine=bool(problem.alpha or problem.addend),
         slices=slices,
         measured_slices=min(slices, _MOST_MEASURED_SLICES),
         slice_stride=problem.out.planes[0].batch_strides[-1] if slices > 1 else 0,
+        most_loss=float_pair(2**-25 if is_split else 2**-24, 0),
         share=float_pair(share, 0),
         line_share=float_pair(2e-7 if is_split else 5e-5, 0),
         rounding=float_pair(UNIT / share, 0),
@@ -96,6 +104,21 @@ def launch(problem: Problem, packed: Problem, packing: Packing, rounding: Roundi
     kernel = _kernel((a.parts, a.width), (b.parts, b.width), params.epilogue_config(problem), rank)
     blocks = max(min(tiles, gpu.sms * _RESIDENT_BLOCKS), ceil_div(tiles, _WARPS))
     return Launch(kernel, blocks, arguments, _SHARED_BYTES)
+
+
+def ahead(judging: Launch, doubts: Pointer, takes_samples: bool, gate: Gate) -> Launch:
+    """The same kernel, to run before the product."""
+    arguments = cast(JudgeParams, judging.params)
+    work = arguments.work._replace(gate=gate)
+    return judging._replace(params=arguments._replace(doubts=doubts, takes_samples=takes_samples, work=work))
+
+
+def repays_samples(problem: Problem, tiling: Tiling) -> bool:
+    """Whether the product is so long that a launch ahead of it costs under 2%, and so would a sample's walk along K."""
+    batches, m, n, k = problem.shape
+    results = batches // problem.slices * m * n
+    is_long = results * k * tiling.recipe.products >= _LEAST_SAMPLED_MULTIPLY_ADDS and k >= _LEAST_SAMPLED_DEPTH
+    return is_long and results >= _LEAST_SAMPLED_RESULTS and all(tiling.k_majors)
 
 
 def _budget(numbers: float, items: int, gpu: Gpu) -> int:

@@ -38,7 +38,7 @@ _HELD_FLOATS = 32  # that a thread keeps from finding its rows' peaks to packing
 _STRIP_ROWS = 8
 _LONG_STRIP_BYTES, _LONG_STRIP_DEPTH = 32, 2048
 _GROUP = 8  # of K, that a thread packs at once
-_RECORD_BYTES = 32
+_RECORD_BYTES = 16  # for each part of a row
 _PRICES = PRICES["packing"]
 
 
@@ -78,7 +78,7 @@ class PackParams(NamedTuple):
     first: Annotated[PackJob, "typename First::Params"]
     second: Annotated[PackJob, "typename Second::Params"]
     first_blocks: int
-    listed: Annotated[Address, "u32*"]  # the count of the judge's list, which starts at 0
+    counts: Annotated[Address, "Vector<u32, 2>*"]  # the judge's: of its doubts, and of its list
     gate: Annotated[Gate, "Gate"]
 
 
@@ -115,7 +115,8 @@ def packed_bytes(move: Move, batch: tuple[int, ...], recipe: Recipe) -> int:
     matrix, k_major, planes = move
     depth = round_up(recipe.depth(matrix.columns), _GROUP)
     plane = matrix.rows * _pitch(depth) if k_major else depth * _pitch(matrix.rows)
-    return matrix.batches(batch) * (2 * planes * plane + recipe.scaled * (4 + _RECORD_BYTES) * matrix.rows)
+    records = recipe.scaled * (4 + _RECORD_BYTES * matrix.parts) * matrix.rows  # and scales
+    return matrix.batches(batch) * (2 * planes * plane + records)
 
 
 def least_seconds(recipe: Recipe) -> float:
@@ -155,7 +156,7 @@ def traffic_after(problem: Problem, tiling: Tiling, traffic: Traffic, gpu: Gpu) 
     return Traffic(traffic.batches, traffic.m, traffic.n, depth, a, b, *rest, traffic.is_symmetric, seconds, packed)
 
 
-def pack(problem: Problem, tiling: Tiling, listed: Address, workspace: Workspace) -> Packing:
+def pack(problem: Problem, tiling: Tiling, counts: Address, workspace: Workspace) -> Packing:
     recipe, operands, jobs, moves = tiling.recipe, [problem.a, problem.b], [], moves_of(problem, tiling)
     has_strips = recipe.scaled and not (problem.a.is_row_major and problem.b.is_row_major)
     thread_bits = _thread_bits(problem, has_strips) if recipe.scaled else _THREAD_BITS
@@ -181,7 +182,7 @@ def pack(problem: Problem, tiling: Tiling, listed: Address, workspace: Workspace
     launch = Launch(
         Kernel("gemm/pack.cuh", "Pack", Config.of(First=first.config, Second=second.config), *limits),
         sum(job.blocks for job in jobs),
-        PackParams(first.words, second.words, first.blocks, listed, problem.gate),
+        PackParams(first.words, second.words, first.blocks, counts, problem.gate),
         max(first.shared_bytes, second.shared_bytes),
         # Strips need all of L1, and an early start inherits the split that the kernel ahead made with shared memory.
         may_start_early=not has_strips,
@@ -256,7 +257,7 @@ def _job(
         source=params.Strided.of(source, is_aligned),
         target=target,
         scales=scales or 0,
-        records=workspace.take(_RECORD_BYTES * batches * rows) if scaled else 0,
+        records=workspace.take(_RECORD_BYTES * parts * batches * rows) if scaled else 0,
         target_row_stride=across[PackTrack.TARGET],
         target_k_stride=k_stride,
         target_plane_stride=batches * elements,

@@ -49,15 +49,11 @@ TILE_TRACKS, TRACKS = Track.SLICE + 1, Track.GUARD + 1
 
 
 class Repair(NamedTuple):
-    """Makes a kernel redo only the tiles that the judge has listed. Packing clears the list.
-
-    With `repairs_all`, the judge runs before the product, and only counts the tiles that the records leave in doubt.
-    The count is then a gate: at 0 the product runs, and otherwise the repair takes all the tiles.
-    """
+    """Makes a kernel redo only the tiles that the judge has listed."""
 
     listed: Address = 0  # a count, then so many indices in the order of `judged_tiles`
     step_length: int = 0  # slices of K are counted in steps of this, as they were by the kernel whose work is redone
-    repairs_all: bool = False
+    called_off: Gate = Gate()  # if there is one and it is open, the product did not run, and all tiles count as listed
 
 
 @declared
@@ -69,7 +65,7 @@ class Work(NamedTuple):
     imaginary_sign: int  # a float's sign bit, if just one operand is conjugated
     listed: Annotated[Address, "u32*"]  # see Repair
     step_length: int
-    repairs_all: int
+    called_off: Annotated[Gate, "Gate"]
     gate: Annotated[Gate, "Gate"]
     rank: int
     axes: Annotated[tuple, "Axes<Config::kRank, kTracks>"]
@@ -224,9 +220,9 @@ def work_of(
     problem: Problem, items: int, steps: int, run_steps: int, axes: list[Axis], rank: int, tracks: int, repair: Repair
 ) -> Work:
     sign, words = 2**31 * (relative_sign(problem) < 0), axes_words(axes, tracks, rank)
-    listed, step_length, repairs_all = repair
+    listed, step_length, called_off = repair
     slicing = divmod(steps, problem.slices)
-    return Work(items, *slicing, run_steps, sign, listed, step_length, repairs_all, problem.gate, len(axes), words)
+    return Work(items, *slicing, run_steps, sign, listed, step_length, called_off, problem.gate, len(axes), words)
 
 
 def relative_sign(problem: Problem) -> int:

@@ -9,15 +9,16 @@ import torch
 
 from .. import rules
 from ..gpu import Gpu
-from ..launch import Launch, Workspace, ceil_div
+from ..launch import Launch, Pointer, Workspace, ceil_div
 from ..options import MmaOptions
 from ..plan import Plan
 from . import judge, mirror, packing, panels, rival, slices
 from .cost import Traffic
 from .family import Tiling
 from .kernels import family_of
+from .packing import Packing
 from .params import Repair, judged_tiles
-from .problem import Gate, Problem, ProductCall, output_of, problem_of
+from .problem import ANY, Gate, Problem, ProductCall, output_of, problem_of
 from .recipe import Form, Recipe
 from .residues import pipeline
 from .residues.pipeline import Residues
@@ -127,30 +128,57 @@ def launches_of(
     in_place: bool = False,
 ) -> list[Launch]:
     """With K in `count` slices."""
-    recipe, repair = tiling.recipe, Repair()
+    recipe = tiling.recipe
     if problem.symmetry and recipe.commutes:  # no mirror follows
         problem = problem._replace(symmetry=0)
-    # A repair reads the addend again, so a result that takes its place must wait in a buffer. One that is large beside
-    # the operands is not worth that: there the records alone choose the route, before anything is written.
+    # A repair reads the addend again, so a result that takes its place must wait in a buffer, if that is small.
     overwrites = in_place and recipe.scaled
     has_buffer = count > 1 or (overwrites and 2 * problem.out.bytes(problem.batch) < problem.input_bytes)
     buffer = slices.buffer_for(problem, count, workspace) if has_buffer else None
-    if recipe.scaled:
-        listed = workspace.take(4 * (1 + count * judged_tiles(problem)[0]))
-        repair = Repair(listed, tiling.rounding.step, repairs_all=overwrites and not has_buffer)
+    # The judge's two counts, and then its list.
+    counts = workspace.take(4 * (2 + count * judged_tiles(problem)[0])) if recipe.scaled else None
 
-    packed = packing.pack(problem, tiling, repair.listed, workspace)
+    packed = packing.pack(problem, tiling, counts or 0, workspace)
     main, unpacked = (slices.sliced(x, count, buffer) if buffer else x for x in (packed.problem, problem))
-    gate = Gate(repair.listed, 0, 1) if repair.repairs_all else main.gate
-    launches = [tiling.family.launch(tiling, main._replace(gate=gate), cluster, Repair(), gpu)]
-    if recipe.scaled:
-        spare = _for_repairs(form, 2 * judged_tiles(unpacked)[0] <= gpu.sms, gpu)
-        judging = judge.launch(unpacked, main, packed, tiling.rounding, repair, gpu)
-        launches = [judging, *launches] if repair.repairs_all else [*launches, judging]
-        launches.append(spare.family.launch(spare, unpacked, (1, 1), repair, gpu))
+    if counts:
+        is_final = overwrites and not has_buffer
+        launches = _judged(unpacked, packed._replace(problem=main), tiling, cluster, counts, is_final, form, gpu)
+    else:
+        launches = [tiling.family.launch(tiling, main, cluster, Repair(), gpu)]
     if buffer:
         launches.append(slices.join(problem, count, buffer))
     return packed.launches + launches
+
+
+def _judged(
+    problem: Problem,
+    packed: Packing,
+    tiling: Tiling,
+    cluster: tuple[int, int],
+    counts: Pointer,
+    is_final: bool,
+    form: Form,
+    gpu: Gpu,
+) -> list[Launch]:
+    """A scaled product, its judge, and the repair. The judge may also run first, and call the product off.
+
+    If what the product writes `is_final`, any tile in doubt does that. Otherwise many harmed samples do.
+    """
+    items = judged_tiles(problem)[0]
+    looks_ahead = is_final or judge.repays_samples(problem, tiling)
+    runs, called_off = problem.gate, Gate()
+    if looks_ahead:
+        too_many = 1 if is_final else math.ceil(judge.BAD_SHARE * items / problem.slices)
+        runs, called_off = Gate(counts, 0, too_many), Gate(counts, too_many, ANY)
+    repair = Repair(counts.moved(4), tiling.rounding.step, called_off)
+    spare = _for_repairs(form, 2 * items <= gpu.sms, gpu)
+
+    judging = judge.launch(problem._replace(gate=runs), packed, tiling.rounding, repair, gpu)
+    launches = [judge.ahead(judging, counts, not is_final, problem.gate)] if looks_ahead else []
+    launches.append(tiling.family.launch(tiling, packed.problem._replace(gate=runs), cluster, Repair(), gpu))
+    if not is_final:
+        launches.append(judging)
+    return [*launches, spare.family.launch(spare, problem, (1, 1), repair, gpu)]
 
 
 @functools.lru_cache(maxsize=256)

@@ -15,6 +15,7 @@ from .recipe import Form
 MAX_ELEMENTS = 2**38
 MAX_BATCH_AXES = 25
 MAX_TILED_SIZE = 2**29  # kernels with tiles count rows, columns and tiles in 32 bits
+ANY = 2**32 - 1  # as the end of a Gate
 
 _REAL_DTYPES = {torch.complex32: torch.float16, torch.complex64: torch.float32, torch.complex128: torch.float64}
 

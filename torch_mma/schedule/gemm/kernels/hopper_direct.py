@@ -10,7 +10,7 @@ from ...options import MacroType, MmaOptions, tiles_of
 from ..cost import PRICES
 from ..family import Menu, Tiling
 from ..recipe import Form, Recipe
-from .warp_loop import Step, WarpLoop, accumulator_registers, looks_ahead
+from .warp_loop import Step, WarpLoop, accumulator_registers
 
 _MOST_DEPTH = 32  # of a stage: deeper ones outgrow the registers
 # The cta tile's M, N and K, for real and for complex products, whose sums take twice the registers.
@@ -44,11 +44,12 @@ class HopperDirect(WarpLoop):
     def scratch_bytes(self, options: MmaOptions, recipe: Recipe) -> int:
         """B once more, as split planes in swizzled lines."""
         _, n, k = options.tiles.cta_tile
-        return n * round_up(4 * k * recipe.planes[1] * (1 + recipe.split), 128) * (1 + looks_ahead(options))
+        return n * round_up(4 * k * recipe.planes[1] * (1 + recipe.split), 128)
 
     def piece_buffers(self, options: MmaOptions, recipe: Recipe) -> int:
+        """Wider pieces take so many registers that an SM would hold fewer blocks."""
         _, n, k = options.tiles.cta_tile
-        return 1 + (recipe.split and _pieces(k, recipe) > 1 and n <= 32 * (1 + looks_ahead(options)))
+        return 1 + (recipe.split and _pieces(k, recipe) > 1 and n <= 32)
 
     def registers(self, options: MmaOptions, recipe: Recipe) -> int:
         k = options.tiles.cta_tile.k

@@ -85,7 +85,7 @@ class WarpLoop(Family):
             raise ValueError(f"options: the results take {shared} bytes of shared memory, more than sm_{gpu.arch} has")
 
         (cta, _, instruction), step, warps = options.tiles, self.step(options, recipe, gpu), threads // 32
-        stages_in_flight = options.stages - (not options.direct) - 2 * looks_ahead(options)
+        stages_in_flight = options.stages - (not options.direct)
         waits = prices.load_weight / stages_in_flight  # of a load's latency, in each step
         alone = step.latency + prices.lone_warp_weight * step.issue / warps
         results = options.matrices * cta.m * cta.n / 32
@@ -254,11 +254,6 @@ def _kernel(
     # A kernel that repairs has a loop over tiles, which takes more registers, and so does a long sum.
     resident = min(tiling.resident, 2 + (options.direct and not is_long)) if repairs else tiling.resident
     return Kernel("gemm/warp_gemm.cuh", f"{name}Gemm", config, threads_of(options), resident)
-
-
-def looks_ahead(options: MmaOptions) -> bool:
-    """See csrc/gemm/group_multiplier.cuh."""
-    return options.direct and (options.stages or 2) > 2
 
 
 def has_cp_async(options: MmaOptions) -> bool:

@@ -24,7 +24,7 @@ from .. import cost, mirror, panels, search, slices
 from ..family import Tiling
 from ..kernels import family_of
 from ..params import Repair
-from ..problem import Gate, Matrix, Plane, Problem
+from ..problem import ANY, Gate, Matrix, Plane, Problem
 from ..recipe import Form
 from . import moduli, passes, uneven
 from .moduli import MAGNITUDE_PLANES, MOST_DEPTH, Scheme
@@ -37,7 +37,6 @@ _MOST_SHARE_OF_FLOAT64 = 0.9  # residues that are slower still were forced, and 
 _LEAST_TILE = min(side for x in passes.FLOAT64_TILINGS.values() for tiling in x for side in tiling.tile)
 _LEAST_RESULTS_IN_ORDER = 2**22  # from so many on, torch has tiles enough not to cut K
 _LEAST_FLAT_PANEL = 4  # in a panel so many times as wide as high, the diagonal's triangle repays no launches of its own
-_ANY = 2**32 - 1
 _LINE_BYTES = RECORD_BYTES + PROFILE_BYTES
 _PRICES = cost.PRICES["residues"]
 
@@ -150,7 +149,7 @@ def _stages(
     fatal_share = 1 - _share_of_float64(problem, scheme, gpu) if scheme.extra_count else 0
     hopeless = 1 + math.ceil(fatal_share * tiles.total * tiles.work)
     # The state is 0 for even data. Residues pay for uneven data until it is `hopeless`, and then float64 takes all.
-    not_even, hopeful, doubtful = Gate(state, 1, _ANY), Gate(state, 0, hopeless), Gate(state, 1, hopeless)
+    not_even, hopeful, doubtful = Gate(state, 1, ANY), Gate(state, 0, hopeless), Gate(state, 1, hopeless)
     surveys = [passes.survey(x, batch, scheme) for x in sorted(operands, key=lambda x: -x.rows)]
     yield [*surveys, passes.decide(surveyed, scheme, state, table)], head
     if scheme.twins == 2:
@@ -202,8 +201,8 @@ def _stages(
         yield stage, workspace
 
     if scheme.extra_count:
-        failed = problem._replace(gate=Gate(state, 2, _ANY))
-        yield [uneven.float64_gemm(failed, tiles, Gate(state, hopeless, _ANY), gpu)], head
+        failed = problem._replace(gate=Gate(state, 2, ANY))
+        yield [uneven.float64_gemm(failed, tiles, Gate(state, hopeless, ANY), gpu)], head
     else:
         workspace = Workspace(state.offset + 4)
         yield fallback(problem._replace(gate=not_even), workspace), workspace
