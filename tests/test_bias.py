@@ -1,5 +1,7 @@
 """The slopes of docs/accuracy.md, which say how an iteration drifts, and the products that are exact."""
 
+import random
+
 import pytest
 import torch
 from against_torch import seeded  # noqa: F401
@@ -61,6 +63,21 @@ def test_a_thousand_steps_keep_the_norm(target, dtype):
     for _ in range(1000):
         state = multiply(step, state)
     assert abs(wide(state).norm() / before - 1) < 1.5e-5
+
+
+@pytest.mark.gpu
+def test_a_circuit_keeps_the_norm(target):
+    state, choices = torch.randn((2,) * 25, dtype=C64, device=target.device), random.Random(0)
+    gates = torch.linalg.qr(torch.randn(400, 32, 32, dtype=torch.complex128)).Q.to(target.device, C64)
+    before, axes, new = wide(state).norm(), range(25), range(25, 30)
+    layouts = [choices.sample(axes, 5) for _ in range(8)]
+    with torch_mma.accelerate() as report:
+        for gate in gates.view(400, *(2,) * 10):
+            qubits = choices.choice(layouts)
+            after = [new[qubits.index(x)] if x in qubits else x for x in axes]
+            state = torch.einsum(state, list(axes), gate, [*new, *qubits], after).contiguous()
+    assert report.taken == 400
+    assert abs(wide(state).norm() / before - 1) < 6e-6
 
 
 @pytest.mark.gpu

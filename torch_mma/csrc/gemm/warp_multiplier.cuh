@@ -28,18 +28,23 @@ struct WarpMultiplier {
   }
 
  private:
+  static constexpr bool kIsPacked = Config::kSplit && sizeof(typename Config::Element) == 2;
+
   template <class Halves, class Meanwhile>
   static TORCH_MMA_DEVICE void multiply_groups(Accumulators& accumulators, const typename Tiles::Stage& stage,
                                                Halves& halves_a, Halves& halves_b, float unscale, u32 imaginary_sign,
                                                Meanwhile meanwhile) {
-    auto fragments_a = A::iterator(stage.a, Tiles::warp_corner().row);
-    auto fragments_b = B::iterator(stage.b, Tiles::warp_corner().column);
     // Given several groups of K at once, the compiler overlaps so many pieces that large tiles run out of registers.
-    constexpr int kUnrolled = Config::kOneGroupAtOnce ? 1 : Config::kTileK / Macro::kK;
+    // So it does given both terms of 16-bit planes, which then take turns: the second is the first, on swapped planes.
+    constexpr int kTurns = Config::kOneGroupAtOnce && kIsPacked ? Math::kTerms : 1;
+    constexpr int kGroups = Config::kTileK / Macro::kK, kUnrolled = Config::kOneGroupAtOnce ? 1 : kGroups;
 #pragma unroll kUnrolled
-    for (int k = 0; k < Config::kTileK; k += Macro::kK) {
-      if (Config::kSplit && sizeof(typename Config::Element) == 2 && k / kSplitRun % 2) continue;  // low halves
-      fragments_a.set_k_group(k / Macro::kK), fragments_b.set_k_group(k / Macro::kK);
+    for (int index = 0; index < kGroups * kTurns; index++) {
+      const int group = index / kTurns, turn = index % kTurns;
+      if (kIsPacked && group * Macro::kK / kSplitRun % 2) continue;  // low halves
+      auto fragments_a = A::iterator(stage.a, Tiles::warp_corner().row, turn);
+      auto fragments_b = B::iterator(stage.b, Tiles::warp_corner().column, turn);
+      fragments_a.set_k_group(group), fragments_b.set_k_group(group);
       B b[kRepeatN];
 #pragma unroll
       for (int n = 0; n < kRepeatN; n++) b[n].load(fragments_b, n, halves_b);
@@ -47,17 +52,19 @@ struct WarpMultiplier {
       for (int m = 0; m < kRepeatM; m++) {
         A a;
         a.load(fragments_a, m, halves_a, imaginary_sign);
-        if (!Config::kOneGroupAtOnce && k == 0 && m == 0) meanwhile();
+        if (!Config::kOneGroupAtOnce && index == 0 && m == 0) meanwhile();
 #pragma unroll
-        for (int i = 0; i < Math::kSums * Math::kTerms; i++)
-          add_term(accumulators, i / Math::kTerms, i % Math::kTerms, m, a, b, unscale);
+        for (int i = 0; i < Math::kSums * Math::kTerms; i += kTurns) {
+          const int sum = i / Math::kTerms, term = i % Math::kTerms;
+          add_term(accumulators, sum, term, m, a, b, Math::sign(sum, term + turn), unscale);
+        }
       }
     }
   }
 
   static TORCH_MMA_DEVICE void add_term(Accumulators& accumulators, int sum, int term, int m, const A& a,
-                                        const B (&b)[kRepeatN], float unscale) {
-    const int plane_a = Math::plane_a(sum, term), plane_b = Math::plane_b(sum, term), sign = Math::sign(sum, term);
+                                        const B (&b)[kRepeatN], int sign, float unscale) {
+    const int plane_a = Math::plane_a(sum, term), plane_b = Math::plane_b(sum, term);
     if constexpr (Config::kSplit) {
       float pieces[kRepeatN][Macro::kOutputs] = {};
 #pragma unroll

@@ -53,9 +53,11 @@ struct FusedContraction {
         out(params.writing, params.threads);
     const bool has_seat = ptx::thread_index() < int(params.seat_count);
     const auto seat = params.seats.template locate<u32>(ptx::thread_index());
-    const int in_a = seat[0] * sizeof(*params.a.data), in_b = seat[1] * sizeof(*params.b.data), in_out = seat[2];
+    const int in_a = seat[0] * sizeof(*params.a.data), in_b = seat[1] * sizeof(*params.b.data);
+    // Sums that CUDA cores had a part in need no nudge. There is no register to spare, so a bit of `in_out` says so.
+    constexpr int kWasOnCores = Config::kOnTensorCores << 30;
+    int in_out = seat[2];
     Square sums = {}, total = {};
-    bool was_on_cores = false;  // some of these sums, which then need no nudge
     if constexpr (Config::kOnTensorCores) clear_stages(params);
 
     const auto fetch = [&](Origin origin, u32 step) {
@@ -65,7 +67,7 @@ struct FusedContraction {
     params.steps.for_each(fetch, [&](const Origin& origin, u32 step) {
       const int tile = params.a.tile(step % 2), x = tile + in_a, y = params.b.tile(step % 2) + in_b;
       if constexpr (Config::kOnTensorCores) {
-        was_on_cores |= !multiply_split(sums, params, x, y);
+        if (!multiply_split(sums, params, x, y)) in_out |= kWasOnCores;
       } else if (has_seat) {
         multiply(sums, params, x, y, params.depth);
       }
@@ -77,8 +79,9 @@ struct FusedContraction {
       }
       if (!ends_sum) return;
       ptx::sync_block();
-      if (has_seat) put(tile, in_out, params, sums, was_on_cores ? 0 : params.nudge);
-      was_on_cores = false;
+      const float nudge = in_out & kWasOnCores ? 0 : params.nudge;
+      in_out &= ~kWasOnCores;
+      if (has_seat) put(tile, in_out, params, sums, nudge);
       for_each_sum([&](int part, int m, int n) { sums[part][m][n] = 0; });
       ptx::sync_block();
       out.send(params.out + origin[2], tile);
