@@ -121,6 +121,8 @@ class Tf32Passes {
   u32 flags_ = 0;
 };
 
+constexpr float kNoNudge = 0x1p-90f;  // zero would make a NaN of an infinity
+
 // TF32 is split anew for each tile, so there it is cheaper to nudge the results: those whose last bit is set. Three
 // other bits vary `nudge` over an octave, or results of one size would all be rounded the same way.
 //

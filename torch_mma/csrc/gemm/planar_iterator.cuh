@@ -32,6 +32,12 @@ class PlanarIterator {
   TORCH_MMA_DEVICE void move_tiles(int along_rows, int along_k) { real_.move_tiles(along_rows, along_k); }
   TORCH_MMA_DEVICE void set_k_group(int k_group) { real_.set_k_group(k_group); }
 
+  // The imaginary plane is then read as the real one, and the real as the imaginary.
+  TORCH_MMA_DEVICE void swap_planes() {
+    real_.move_elements(imaginary_offset_);
+    imaginary_offset_ = -imaginary_offset_;
+  }
+
   TORCH_MMA_DEVICE void load(Fragment& fragment, int element_offset = 0) const {
 #pragma unroll
     for (int p = 0; p < kPlanes; p++) real_.load(fragment.plane[p], element_offset + p * imaginary_offset_);

@@ -125,7 +125,7 @@ struct WarpGemm {
   // Each run is nudged by itself, since a sum of two is often a tie, and then even. Only a careful pass has sums that a
   // nudge could take past the largest float32.
   static TORCH_MMA_DEVICE void nudge(Accumulators& sums, float amount, const Passes& passes) {
-    if (passes.is_careful()) for_each_sum(sums, [&](float x) { amount = fabsf(x) > 0x1.FFp127f ? 0 : amount; });
+    if (passes.is_careful()) for_each_sum(sums, [&](float x) { amount = fabsf(x) > 0x1.FFp127f ? kNoNudge : amount; });
     for_each_sum(sums, [&](float& x) { x = nudged(x, amount); });
   }
 

@@ -37,27 +37,30 @@ struct WarpMultiplier {
     // Given several groups of K at once, the compiler overlaps so many pieces that large tiles run out of registers.
     // So it does given both terms of 16-bit planes, which then take turns: the second is the first, on swapped planes.
     constexpr int kTurns = Config::kOneGroupAtOnce && kIsPacked ? Math::kTerms : 1;
-    constexpr int kGroups = Config::kTileK / Macro::kK, kUnrolled = Config::kOneGroupAtOnce ? 1 : kGroups;
+    constexpr int kUnrolled = Config::kOneGroupAtOnce ? 1 : Config::kTileK / Macro::kK;
+    auto fragments_a = A::iterator(stage.a, Tiles::warp_corner().row);
+    auto fragments_b = B::iterator(stage.b, Tiles::warp_corner().column);
 #pragma unroll kUnrolled
-    for (int index = 0; index < kGroups * kTurns; index++) {
-      const int group = index / kTurns, turn = index % kTurns;
-      if (kIsPacked && group * Macro::kK / kSplitRun % 2) continue;  // low halves
-      auto fragments_a = A::iterator(stage.a, Tiles::warp_corner().row, turn);
-      auto fragments_b = B::iterator(stage.b, Tiles::warp_corner().column, turn);
-      fragments_a.set_k_group(group), fragments_b.set_k_group(group);
-      B b[kRepeatN];
+    for (int k = 0; k < Config::kTileK; k += Macro::kK) {
+      if (kIsPacked && k / kSplitRun % 2) continue;  // low halves
+      fragments_a.set_k_group(k / Macro::kK), fragments_b.set_k_group(k / Macro::kK);
+#pragma unroll 1
+      for (int turn = 0; turn < kTurns; turn++) {
+        B b[kRepeatN];
 #pragma unroll
-      for (int n = 0; n < kRepeatN; n++) b[n].load(fragments_b, n, halves_b);
+        for (int n = 0; n < kRepeatN; n++) b[n].load(fragments_b, n, halves_b);
 #pragma unroll
-      for (int m = 0; m < kRepeatM; m++) {
-        A a;
-        a.load(fragments_a, m, halves_a, imaginary_sign);
-        if (!Config::kOneGroupAtOnce && index == 0 && m == 0) meanwhile();
+        for (int m = 0; m < kRepeatM; m++) {
+          A a;
+          a.load(fragments_a, m, halves_a, imaginary_sign);
+          if (!Config::kOneGroupAtOnce && k == 0 && m == 0) meanwhile();
 #pragma unroll
-        for (int i = 0; i < Math::kSums * Math::kTerms; i += kTurns) {
-          const int sum = i / Math::kTerms, term = i % Math::kTerms;
-          add_term(accumulators, sum, term, m, a, b, Math::sign(sum, term + turn), unscale);
+          for (int i = 0; i < Math::kSums * Math::kTerms; i += kTurns) {
+            const int sum = i / Math::kTerms, term = i % Math::kTerms;
+            add_term(accumulators, sum, term, m, a, b, Math::sign(sum, term + turn), unscale);
+          }
         }
+        if constexpr (kTurns == 2) fragments_a.swap_planes(), fragments_b.swap_planes();
       }
     }
   }

@@ -19,8 +19,7 @@ struct WarpOperand {
 
   u32 word[kLevels][Source::kPlanes][kWords];  // high, then low
 
-  static TORCH_MMA_DEVICE Iterator iterator(const typename Source::Element* tile, int row, bool swaps_planes = false) {
-    if (swaps_planes) return {{tile + Layout::kElements, row}, -Layout::kElements};
+  static TORCH_MMA_DEVICE Iterator iterator(const typename Source::Element* tile, int row) {
     return {{tile, row}, Layout::kElements};
   }
 

@@ -79,7 +79,7 @@ struct FusedContraction {
       }
       if (!ends_sum) return;
       ptx::sync_block();
-      const float nudge = in_out & kWasOnCores ? 0 : params.nudge;
+      const float nudge = in_out & kWasOnCores ? kNoNudge : params.nudge;
       in_out &= ~kWasOnCores;
       if (has_seat) put(tile, in_out, params, sums, nudge);
       for_each_sum([&](int part, int m, int n) { sums[part][m][n] = 0; });
