@@ -15,7 +15,7 @@ SIZE = 1024
 OPTIONS = {
     "packed": "HOPPER_64_128_16 cta=128x128x64 warp=64x128x64",
     "direct": "HOPPER_64_64_16 cta=64x64x16 warp=64x64x16 route=direct",
-    "direct, mma.sync": "AMPERE_16_8_8",
+    "direct, mma.sync": "AMPERE_16_8_8 cta=64x64x16 warp=32x32x16",
     "residues": "HOPPER_64_256_32 cta=128x256x128 warp=64x256x128 route=residues",
 }
 

@@ -10,9 +10,14 @@ struct Gate {
   TORCH_MMA_FIELDS(Gate);
 
   TORCH_MMA_DEVICE bool is_open() const {
+    if (word) ptx::await_previous_kernel();
+    return was_open();
+  }
+
+  // Without the wait, for a word that the previous kernel does not write.
+  TORCH_MMA_DEVICE bool was_open() const {
     if (!word) return true;
-    ptx::await_previous_kernel();
-    const u32 found = ptx::load_cache_global(word);
+    const u32 found = ptx::load_settled(word);
     return u32(first) <= found && found < u32(end);
   }
 };

@@ -67,13 +67,14 @@ struct GroupMultiplier {
                                           float unscale, Meanwhile meanwhile) {
     constexpr int kPieceGroups = Config::kPiece / Macro::kK;
     constexpr int kOfTerm = (kGroups - 1) / kPieceGroups + 1, kOfSum = Math::kTerms * kOfTerm;
-    // A complex product has registers for `meanwhile` only once it is done with half of A.
-    constexpr int kBusiest = Math::kTerms == 2 ? Math::kSums * kOfSum - 1 : Config::kPieceBuffers - 1;
+    // A complex product has no registers for `meanwhile` beside a piece, and relies on other blocks to fill the gap.
+    constexpr bool kIsCrowded = Math::kTerms == 2 && Config::kTileM == 64 && Config::kPieceBuffers == 1;
+    if constexpr (kIsCrowded) meanwhile();
     const auto start_piece = [&](auto index, auto& piece) {
       constexpr int kIndex = decltype(index)::kValue, kFirst = kIndex % kOfTerm * kPieceGroups;
       constexpr int kEnd = smaller(kFirst + kPieceGroups, kGroups);
       start<kIndex / kOfSum, kIndex % kOfSum / kOfTerm>(piece, a, planes, kFirst, kEnd);
-      if (kIndex == kBusiest) meanwhile();
+      if (!kIsCrowded && kIndex == Config::kPieceBuffers - 1) meanwhile();
     };
     const auto fold = [&](auto index, const auto& piece) {
       auto& sum = accumulators[decltype(index)::kValue / kOfSum][0][0];

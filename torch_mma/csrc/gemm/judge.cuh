@@ -29,11 +29,11 @@ class Judge {
 
   // A block has up to one tile for each warp to screen. All its threads then judge those that are still in doubt.
   static TORCH_MMA_DEVICE void run(const Params& params) {
-    if (!params.work.gate.is_open()) return;
+    // Behind the product, its gate and the records were written two kernels ago, and can be read while it still runs.
+    if (params.doubts) ptx::await_previous_kernel();
+    if (!params.work.gate.was_open()) return ptx::await_previous_kernel();
     const auto index = [](u32 warp) { return ptx::block_index() + warp * ptx::block_count(); };
     const u32 warp = ptx::shuffle(ptx::thread_index() / kWarpSize, 0);
-    // Behind the product, the records were written two kernels ago, and can be read while it still runs.
-    if (params.doubts) ptx::await_previous_kernel();
     const bool is_doubtful = index(warp) < params.work.items && !Lines(params, index(warp)).is_harmless();
     if (params.doubts) {
       const bool looks_bad = is_doubtful && !(params.takes_samples && Judge(params, index(warp)).is_sample_unharmed());
@@ -106,18 +106,18 @@ class Judge {
     return {index / kColumnsEach * kWarps + thread_ / kWarpSize, index % kColumnsEach * kWarpSize + int(lane())};
   }
 
-  // Notes the elements that their own size does not clear. It returns false, to all threads, as soon as those are too
+  // Notes the elements that their own size does not clear. It returns false, to all threads, if those are too
   // many or a line is harmed.
   TORCH_MMA_DEVICE bool measure_tile() {
     constexpr int kRowsAtOnce = 2 / kParts, kAtOnce = kRowsAtOnce * kColumnsEach;
     float column_excess[kParts][kColumnsEach] = {};
+    bool is_hopeless = false;
 #pragma unroll 1
     for (int first = 0; first < kRowsEach * kColumnsEach; first += kAtOnce) {
       Measure measures[kAtOnce][kParts];
       measure(measures, [&](int i) -> Coordinates<int> {
         return {element(i).row + first / kColumnsEach * kWarps, element(i).column};
       });
-      bool is_harmed = false;
       u32 suspects = 0;
 #pragma unroll
       for (int part = 0; part < kParts; part++) {
@@ -130,11 +130,12 @@ class Judge {
           suspects |= u32{measures[i][part].excess(params_.share) > 0} << i;
         }
 #pragma unroll
-        for (const float excess : row_excess) is_harmed |= warp_reduce<Sum>(excess) > 0;
+        for (const float excess : row_excess) is_hopeless |= warp_reduce<Sum>(excess) > 0;
       }
-      if (ptx::sync_block_or(is_harmed || !note(suspects, first))) return false;
+      is_hopeless |= !note(suspects, first);
+      if (first == 0 && ptx::sync_block_or(is_hopeless)) return false;  // the first rows show most such tiles
     }
-    return !ptx::sync_block_or(is_column_harmed(column_excess));
+    return !ptx::sync_block_or(is_column_harmed(column_excess) || is_hopeless);
   }
 
   // Bit i of `suspects` stands for this thread's element first + i. It returns false if the tile has too many.
@@ -188,7 +189,7 @@ class Judge {
         // In the order that cannot overflow early. An overflow gives no lower bound: the harm may have caused it.
         const float x = part ? stored[i].imag : stored[i].real;
         const float size = x * fminf(row.unit, column.unit) * fmaxf(row.unit, column.unit);
-        const float bound = is_decided >> i & 1 ? 0 : Lines::harm(row, column, part);
+        const float bound = float(~is_decided >> i & 1) * Lines::harm(row, column, part);
         measures[i][part] = {bound * bound, is_finite(size * size) ? size * size : 0};
       }
     }

@@ -62,7 +62,7 @@ class TileLines {
   static TORCH_MMA_DEVICE float harm(const Line& row, const Line& column, int part) {
     const bool meet = larger(row.first, column.first) < smaller(row.end, column.end);
     const auto of = [&](int a, int b) { return fmaf(row.lost[a], column.norm[b], row.norm[a] * column.lost[b]); };
-    return meet ? over_terms(part, of) : 0;
+    return float(meet) * over_terms(part, of);  // a branch would keep the loads of several elements apart
   }
 
   // By one warp. For u and v in [0, 1], uv >= u + v - 1. So where shares f and g of a row and a column are large, their

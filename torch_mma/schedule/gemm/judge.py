@@ -23,7 +23,7 @@ _MARGIN = 0.98  # for the rounding of the records, and of the lower bounds
 # A tile's budget counts rounds of suspect.cuh, each of which reads 4 KiB of high halves. The operands themselves may
 # lie across memory, so that a round of a dot product costs more.
 _ROUND_NUMBERS, _DOT_COST = 1024, 2
-_LEAST_SAMPLED_MULTIPLY_ADDS, _LEAST_SAMPLED_DEPTH, _LEAST_SAMPLED_RESULTS = 6e10, 512, 2**21
+_LEAST_SAMPLED_TERMS, _LEAST_SAMPLED_DEPTH, _LEAST_SAMPLED_RESULTS = 2e10, 512, 2**21
 BAD_SHARE = 0.4  # of the samples: with so many harmed, the product would be wasted on most tiles
 
 
@@ -114,11 +114,12 @@ def ahead(judging: Launch, doubts: Pointer, takes_samples: bool, gate: Gate) -> 
 
 
 def repays_samples(problem: Problem, tiling: Tiling) -> bool:
-    """Whether the product is so long that a launch ahead of it costs under 2%, and so would a sample's walk along K."""
+    """Whether the product is so long that a launch ahead of it costs under 2%, and so would a sample's walk along K.
+    Numbers that are not split have so much range that it is seldom called off."""
     batches, m, n, k = problem.shape
     results = batches // problem.slices * m * n
-    is_long = results * k * tiling.recipe.products >= _LEAST_SAMPLED_MULTIPLY_ADDS and k >= _LEAST_SAMPLED_DEPTH
-    return is_long and results >= _LEAST_SAMPLED_RESULTS and all(tiling.k_majors)
+    is_large = results * k >= _LEAST_SAMPLED_TERMS and results >= _LEAST_SAMPLED_RESULTS and k >= _LEAST_SAMPLED_DEPTH
+    return is_large and tiling.recipe.split and all(tiling.k_majors)
 
 
 def _budget(numbers: float, items: int, gpu: Gpu) -> int:
