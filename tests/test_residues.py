@@ -158,6 +158,18 @@ def test_uneven_data(target, options, dtype):
 
 
 @pytest.mark.arch(90)
+@pytest.mark.parametrize("scale", [1, 1.2, 1.4, 1.7])
+def test_a_heavy_diagonal_is_even_in_64_bits(target, scale):
+    """As in a density matrix, it holds half of each line's squares. One that is far heavier leaves too few bits."""
+    a, b = gaussians(target, C128, (24, 24, 2048))
+    diagonal = torch.eye(24, 2048, device=target.device) * math.sqrt(2048)
+    for weight, is_even in (1, True), (30, False), (1e9, False):
+        x, y = scale * (a + weight * diagonal), scale * (b + weight * diagonal.T)
+        result, state = state_after(target, x, y, HOPPER)
+        assert (state == 0) == is_even and used(result, x, y) <= 1, weight
+
+
+@pytest.mark.arch(90)
 @pytest.mark.parametrize("dtype", [C128, F64], ids=str)
 def test_only_failed_tiles_take_float64(target, dtype):
     a, b = gaussians(target, dtype, (140, 260, 136))

@@ -242,7 +242,7 @@ class Judge {
     const Line &row = shared().lines[at.row], &column = shared().lines[kSide + at.column];
     if (is_cleared(at, row, column, [&] { return can_spend(1); })) return true;
     const int first = larger(row.first, column.first), end = smaller(row.end, column.end);
-    if (!can_spend(Config::kDotCost * ((end - first - 1) / Sums::kDotRound + 1))) return false;
+    if (!can_spend(int(params_.dot_cost) * ((end - first - 1) / Sums::kDotRound + 1))) return false;
     replace(at, first, end);
     return true;
   }

@@ -20,9 +20,9 @@ _MOST_SUSPECTS = 1024  # in a tile
 _MOST_MEASURED_SLICES = 8  # one block reads them all
 _SHARED_BYTES = 56 * JUDGED_SIDE + 8 * _WARPS * JUDGED_SIDE + 2 * _MOST_SUSPECTS + 4 * _WARPS + 8
 _MARGIN = 0.98  # for the rounding of the records, and of the lower bounds
-# A tile's budget counts rounds of suspect.cuh, each of which reads 4 KiB of high halves. The operands themselves may
-# lie across memory, so that a round of a dot product costs more.
-_ROUND_NUMBERS, _DOT_COST = 1024, 2
+# A tile's budget counts rounds of suspect.cuh, each of which reads so many high halves of a line. A round of a dot
+# product reads the operands themselves, which may have left L2, and a whole sector for each number that lies across it.
+_ROUND_NUMBERS, _DOT_COST, _SCATTERED_DOT_COST = 1024, 2, 4
 _LEAST_SAMPLED_TERMS, _LEAST_SAMPLED_DEPTH, _LEAST_SAMPLED_RESULTS = 2e10, 512, 2**21
 BAD_SHARE = 0.4  # of the samples: with so many harmed, the product would be wasted on most tiles
 
@@ -55,6 +55,7 @@ class JudgeParams(NamedTuple):
     line_share: Annotated[int, "alignas(8) float"]
     rounding: Annotated[int, "alignas(8) float"]  # float32's relative error, over `share`
     budget: int
+    dot_cost: int
     most_suspects: int
     order: Annotated[params.TileOrder, "TileOrder"]
     epilogue: Annotated[params.Epilogue, "Epilogue<typename Config::Out>"]
@@ -94,6 +95,7 @@ def launch(problem: Problem, packing: Packing, rounding: Rounding, repair: Repai
         line_share=float_pair(2e-7 if is_split else 5e-5, 0),
         rounding=float_pair(UNIT / share, 0),
         budget=budget,
+        dot_cost=_DOT_COST if a.is_row_major or b.is_row_major else _SCATTERED_DOT_COST,
         most_suspects=min(budget // 2, _MOST_SUSPECTS),
         order=order,
         epilogue=params.Epilogue.of(problem),
@@ -138,6 +140,6 @@ def _rows(packed: Matrix, is_split: bool) -> PackedRows:
 @functools.cache
 def _kernel(a: tuple[int, int], b: tuple[int, int], out: Config, rank: int) -> Kernel:
     sources = [params.source_config(torch.float32, *x, (1, 1)) for x in (a, b)]
-    limits = dict(kJudgedSide=JUDGED_SIDE, kMostSuspects=_MOST_SUSPECTS, kDotCost=_DOT_COST, kSharedBytes=_SHARED_BYTES)
+    limits = dict(kJudgedSide=JUDGED_SIDE, kMostSuspects=_MOST_SUSPECTS, kSharedBytes=_SHARED_BYTES)
     config = Config.of(A=sources[0], B=sources[1], Out=out, kRank=rank, kThreads=_THREADS, **limits)
     return Kernel("gemm/judge.cuh", "Judge", config, _THREADS, _RESIDENT_BLOCKS)

@@ -9,7 +9,8 @@
 namespace torch_mma {
 
 // If x and y lie at angles s and t to a constant line, their 1-norms follow cos s and cos t, and
-// x . y >= |x| |y| cos(s + t). So the least even row and the least even column decide for all.
+// x . y >= |x| |y| cos(s + t). So the least even row and the least even column decide for all, with the least norms.
+// Those are at least half the limit, unless peaks are left out. A peak still does harm, at most as much as the limit.
 //
 // One block. It sets the word that the later kernels' gates read: to 0 if the data is even, and otherwise to 1.
 template <class Config>
@@ -20,29 +21,34 @@ struct Decide {
 
   static TORCH_MMA_DEVICE void run(const Params& params) {
     const int thread = ptx::thread_index();
-    auto& shared = *reinterpret_cast<float (*)[2][kWarpSize]>(ptx::shared_memory());
+    auto& shared = *reinterpret_cast<float (*)[4][kWarpSize]>(ptx::shared_memory());
     ptx::await_previous_kernel();
     if (thread < Config::kPlanes) ptx::store(params.table + thread, params.moduli[thread]);
-    float least[2] = {1, 1};
+    float least[4] = {1, 1, 0, 0};  // A's evenness and B's, and then minus their over_squares
 #pragma unroll 4
     for (i64 i = thread; i < larger(params.counts[0], params.counts[1]); i += Config::kThreads) {
 #pragma unroll
       for (int side = 0; side < 2; side++) {
-        least[side] =
-            fminf(least[side], ptx::load(&params.records[side][smaller(i, params.counts[side] - 1)].evenness));
+        const LineRecord x = ptx::load(params.records[side] + smaller(i, params.counts[side] - 1));
+        least[side] = fminf(least[side], x.evenness);
+        least[2 + side] = fminf(least[2 + side], -x.over_squares);
       }
     }
 #pragma unroll
-    for (int side = 0; side < 2; side++) {
-      const float x = warp_reduce<Min>(least[side]);
-      if (thread % kWarpSize == 0) shared[side][thread / kWarpSize] = x;
+    for (int i = 0; i < 4; i++) {
+      const float x = warp_reduce<Min>(least[i]);
+      if (thread % kWarpSize == 0) shared[i][thread / kWarpSize] = x;
     }
     ptx::sync_block();
-    const int warp = thread % (Config::kThreads / kWarpSize);
-    const float a = warp_reduce<Min>(shared[0][warp]), b = warp_reduce<Min>(shared[1][warp]);
-    if (thread == 0)
-      ptx::store(params.state,
-                 u32{a * b - sqrtf((1 - a * a) * (1 - b * b)) < (a + b) * params.least_cosine + 0x1p-20f});
+    if (thread >= kWarpSize) return;
+#pragma unroll
+    for (int i = 0; i < 4; i++) least[i] = warp_reduce<Min>(shared[i][thread % (Config::kThreads / kWarpSize)]);
+
+    const float a = least[0], b = least[1], cosine = a * b - sqrtf((1 - a * a) * (1 - b * b));
+    const bool has_peaks = params.peak_weight == 0;
+    const float over_a = has_peaks ? 2 : sqrtf(-least[2]), over_b = has_peaks ? 2 : sqrtf(-least[3]);  // 1 / the norms
+    const float harm = a * over_b + b * over_a + params.peak_weight * over_a * over_b;
+    if (thread == 0) ptx::store(params.state, u32{cosine < harm / 2 * params.least_cosine + 0x1p-20f});
   }
 };
 
@@ -53,6 +59,7 @@ struct Decide {
 //   u u' - v v' - h (u + u')  =  (u - h)(u' - h) - (v v' + h h)  >=  level level' - spread spread'
 //
 // with level = u - h and spread = sqrt(v v + h h). A row may be lopsided if the column is not, so every pair is tried.
+// Where peaks are left out of u and v, their harm of up to 2h / sqrt(K) joins h h.
 // A block takes kRows rows, and each of its threads kColumns columns. It sets the state to 1 if a pair fails.
 template <class Config>
 struct CheckParts {

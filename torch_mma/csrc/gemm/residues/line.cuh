@@ -14,6 +14,7 @@ struct alignas(8) Rounding {
 };
 constexpr float kSlopeUnit = 0x1p-42f;
 
+// Of 64-bit data, the last two leave out the peak.
 struct alignas(16) LineRecord {
   Rounding rounding;
   float over_squares;  // 1 / its 2-norm squared

@@ -23,33 +23,44 @@ struct Survey {
 
   template <class T>
   struct Moments {
-    T mass, squares;
+    T mass, squares, peak;
 
-    TORCH_MMA_DEVICE void add(T x) { mass += x, squares = multiply_add(x, x, squares); }
-    template <class Other>
+    template <bool kHasPeak>
+    TORCH_MMA_DEVICE void add(T x) {
+      mass += x, squares = multiply_add(x, x, squares);
+      if constexpr (kHasPeak) peak = larger(peak, x);
+    }
+    template <bool kHasPeak, class Other>
     TORCH_MMA_DEVICE void add(const Moments<Other>& other) {
       mass += other.mass, squares += other.squares;
+      if constexpr (kHasPeak) peak = larger<T>(peak, other.peak);
+    }
+
+    // Those that decide.cuh weighs. It needs only lower bounds of the terms, so a 64-bit line may leave out its peak:
+    // a heavy diagonal then spoils nothing. The subtractions err toward a less even line.
+    TORCH_MMA_DEVICE Moments weighed() const {
+      if constexpr (!kIsWide) return *this;
+      return {larger(mass - peak - 0x1p-24 * mass, 0.0), squares - peak * peak + 0x1p-24 * squares, 0};
     }
   };
 
   template <class T>
   struct Sums {
     Moments<T> whole = {}, parts[2] = {};  // a real line has only the first
-    Real peak = 0;
     Span span = {kNowhere, 0};
 
     TORCH_MMA_DEVICE void add(const Number& x, int k) {
       const Real y = magnitude(x);
-      whole.add(y);
-      peak = larger(peak, y);
-      if constexpr (kParts == 2) parts[0].add(absolute(x[0][0][0])), parts[1].add(absolute(x[1][0][0]));
+      whole.template add<true>(y);
+#pragma unroll
+      for (int p = 0; p < kParts && kParts == 2; p++) parts[p].template add<kIsWide>(absolute(x[p][0][0]));
       if (kIsWide && y != 0) span = {smaller(span.first, k), k + 1};
     }
     template <class Other>
     TORCH_MMA_DEVICE void add(const Sums<Other>& other) {
-      whole.add(other.whole);
-      peak = larger(peak, other.peak);
-      if constexpr (kParts == 2) parts[0].add(other.parts[0]), parts[1].add(other.parts[1]);
+      whole.template add<true>(other.whole);
+#pragma unroll
+      for (int p = 0; p < kParts && kParts == 2; p++) parts[p].template add<kIsWide>(other.parts[p]);
       if constexpr (kIsWide) span = hull(span, other.span);
     }
   };
@@ -113,25 +124,27 @@ struct Survey {
   static TORCH_MMA_DEVICE void record(const Totals& sums, const Params& params, i64 index) {
     LineRecord record = {{0, 0}, 0, 1};
     LineProfile profile = {{}, {0, 0, sums.span}};
-    if (is_finite(sums.whole.mass) && kLeastPeak < sums.peak && sums.peak < kMostPeak) {
-      const double norm = sqrt(sums.whole.squares);
-      const int exponent = int(bit_cast<u64>(norm * params.over_limit) >> 52) - 1022;
+    if (is_finite(sums.whole.mass) && kLeastPeak < sums.whole.peak && sums.whole.peak < kMostPeak) {
+      const int exponent = int(bit_cast<u64>(sqrt(sums.whole.squares) * params.over_limit) >> 52) - 1022;
       const double unit = params.over_limit * power_of_two<double>(-exponent);
-      const float mass = sums.whole.mass * unit, root = sqrtf(params.k);
+      const float root = sqrtf(params.k), h = params.part_margin, peaks = kIsWide ? 2 * h / root : 0;
       float squares = 0;
 #pragma unroll
       for (int p = 0; p < kParts; p++) {
-        const Moments<double> part = kParts == 2 ? sums.parts[p] : sums.whole;
-        if (part.mass == 0) continue;
+        const Moments<double> all = kParts == 2 ? sums.parts[p] : sums.whole, part = all.weighed();
+        if (all.mass == 0) continue;
         const float u = float(part.mass * unit) / root * (1 - kSlack), own_squares = part.squares * unit * unit;
-        const float h = params.part_margin;
         profile.parts.level[p] = u - h;
-        profile.parts.spread[p] = sqrtf((own_squares - u * u + h * h) * (1 + kSlack));
+        profile.parts.spread[p] = sqrtf((own_squares - u * u + h * h + peaks) * (1 + kSlack));
         squares += own_squares;
       }
-      record = {{exponent, 0}, 1 / squares, mass / (float(norm * unit) * root) * (1 - kSlack)};
-      profile.extent.mass = mass;
-      profile.extent.peak = float(sums.peak * unit) * (1 + 0x1p-20f);
+      const Moments<double> whole = sums.whole.weighed();
+      const float norm = sqrt(whole.squares) * unit;
+      record = {{exponent, 0},
+                1 / (kIsWide ? norm * norm : squares),
+                float(whole.mass * unit) / (norm * root) * (1 - kSlack)};
+      profile.extent.mass = sums.whole.mass * unit;
+      profile.extent.peak = float(sums.whole.peak * unit) * (1 + 0x1p-20f);
     } else if (sums.whole.mass != 0) {
       record.evenness = 0;
       profile.extent.mass = bit_cast<float>(~0u);

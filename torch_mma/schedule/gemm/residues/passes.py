@@ -6,6 +6,8 @@ An operand's `scales` are its LineRecords, which its LineProfiles follow.
 import math
 from typing import Annotated, Any, NamedTuple
 
+import torch
+
 from ...gpu import Gpu
 from ...launch import Address, Axis, Config, Kernel, Launch, Pointer, ceil_div, declared, double_word, float_pair
 from .. import params
@@ -63,6 +65,7 @@ class DecideParams(NamedTuple):
     records: Annotated[list, f"Array<{RECORDS}, 2>"]
     counts: Annotated[tuple, "Array<i64, 2>"]
     least_cosine: Annotated[int, "alignas(8) float"]
+    peak_weight: Annotated[int, "alignas(8) float"]  # 2 / sqrt(K) if the records leave out their peaks, and else 0
     state: Annotated[Pointer, "u32*"]
     table: Annotated[Pointer, "Modulus*"]  # where the main loop finds these:
     moduli: Annotated[tuple, "Array<Modulus, Config::kPlanes>"]
@@ -133,17 +136,22 @@ def survey(x: Matrix, batch: tuple[int, ...], scheme: Scheme) -> Launch:
         part_margin=float_pair(scheme.part_margin, 0),
         work=work,
     )
-    shared = 64 * THREADS
-    kernel = kernel_of("survey", "Survey", work, 4, Source=source_of(x), kLines=_SURVEYED_LINES, kSharedBytes=shared)
+    shared = 80 * THREADS
+    resident = 3 if x.parts == 2 and x.dtype is torch.float64 else 4  # for the registers of its sums
+    kernel = kernel_of(
+        "survey", "Survey", work, resident, Source=source_of(x), kLines=_SURVEYED_LINES, kSharedBytes=shared
+    )
     return Launch(kernel, work.items, arguments, shared)
 
 
 def decide(problem: Problem, scheme: Scheme, state: Pointer, table: Pointer) -> Launch:
     counts, words = tuple([x.batches(problem.batch) * x.rows for x in problem[1:3]]), moduli.table(scheme.twins)
     records = [records_of(problem.a), records_of(problem.b)]
-    arguments = DecideParams(records, counts, float_pair(scheme.least_cosine, 0), state, table, words)
+    peak_weight = 2 / math.sqrt(problem.a.columns) if problem.a.dtype is torch.float64 else 0
+    weights = float_pair(scheme.least_cosine, 0), float_pair(peak_weight, 0)
+    arguments = DecideParams(records, counts, *weights, state, table, words)
     kernel = Kernel("gemm/residues/decide.cuh", "Decide", Config.of(kPlanes=len(words), kThreads=1024), 1024)
-    return Launch(kernel, 1, arguments, 256)
+    return Launch(kernel, 1, arguments, 4 * 4 * 32)
 
 
 def check_parts(problem: Problem, state: Pointer) -> Launch:
