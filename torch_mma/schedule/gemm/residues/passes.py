@@ -138,9 +138,8 @@ def survey(x: Matrix, batch: tuple[int, ...], scheme: Scheme) -> Launch:
     )
     shared = 80 * THREADS
     resident = 3 if x.parts == 2 and x.dtype is torch.float64 else 4  # for the registers of its sums
-    kernel = kernel_of(
-        "survey", "Survey", work, resident, Source=source_of(x), kLines=_SURVEYED_LINES, kSharedBytes=shared
-    )
+    constants = dict(Source=source_of(x), kLines=_SURVEYED_LINES, kSharedBytes=shared)
+    kernel = kernel_of("survey", "Survey", work, resident, **constants)
     return Launch(kernel, work.items, arguments, shared)
 
 
