@@ -3,6 +3,8 @@
 import pytest
 import torch
 from against_torch import assert_near, exact, fp32_precision, fresh_compiler, randn, seeded  # noqa: F401
+from products import forced
+from ways import TURING
 
 import torch_mma
 from torch_mma import accelerate
@@ -59,7 +61,7 @@ def test_the_error_is_float32s_where_torch_has_no_tf32(without_tf32, product):
 def test_an_explicit_precision_holds_there(without_tf32):
     a, b = (randn(256, 256, device=without_tf32.device) for _ in range(2))
     expected = exact(a) @ exact(b)
-    error = (torch_mma.matmul(a, b, precision="high") - expected).norm() / expected.norm()
+    error = (torch_mma.matmul(a, b, precision="high", options=forced(TURING)) - expected).norm() / expected.norm()
     assert 1e-4 < error < 4e-4
 
 

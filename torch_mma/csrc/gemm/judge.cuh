@@ -106,18 +106,18 @@ class Judge {
     return {index / kColumnsEach * kWarps + thread_ / kWarpSize, index % kColumnsEach * kWarpSize + int(lane())};
   }
 
-  // Notes the elements that their own size does not clear. It returns false, to all threads, if those are too
+  // Notes the elements that their own size does not clear. It returns false, to all threads, as soon as those are too
   // many or a line is harmed.
   TORCH_MMA_DEVICE bool measure_tile() {
     constexpr int kRowsAtOnce = 2 / kParts, kAtOnce = kRowsAtOnce * kColumnsEach;
     float column_excess[kParts][kColumnsEach] = {};
-    bool is_hopeless = false;
 #pragma unroll 1
     for (int first = 0; first < kRowsEach * kColumnsEach; first += kAtOnce) {
       Measure measures[kAtOnce][kParts];
       measure(measures, [&](int i) -> Coordinates<int> {
         return {element(i).row + first / kColumnsEach * kWarps, element(i).column};
       });
+      bool is_harmed = false;
       u32 suspects = 0;
 #pragma unroll
       for (int part = 0; part < kParts; part++) {
@@ -130,12 +130,11 @@ class Judge {
           suspects |= u32{measures[i][part].excess(params_.share) > 0} << i;
         }
 #pragma unroll
-        for (const float excess : row_excess) is_hopeless |= warp_reduce<Sum>(excess) > 0;
+        for (const float excess : row_excess) is_harmed |= warp_reduce<Sum>(excess) > 0;
       }
-      is_hopeless |= !note(suspects, first);
-      if (first == 0 && ptx::sync_block_or(is_hopeless)) return false;  // the first rows show most such tiles
+      if (ptx::sync_block_or(is_harmed || !note(suspects, first))) return false;
     }
-    return !ptx::sync_block_or(is_column_harmed(column_excess) || is_hopeless);
+    return !ptx::sync_block_or(is_column_harmed(column_excess));
   }
 
   // Bit i of `suspects` stands for this thread's element first + i. It returns false if the tile has too many.
