@@ -82,7 +82,7 @@ class Gram(Product):
 EINSUMS: list[tuple[Contraction, float, float | Target]] = [
     (shuffled(22, 2, 2, 2), 4.3, NEAR_COPY_SPEED),
     (shuffled(19, 5, 5, 2), 1.8, NEAR_COPY_SPEED),
-    (shuffled(6, 6, 18, 2), 3, NEAR_COPY_SPEED),
+    (shuffled(6, 6, 18, 2), 2.7, NEAR_COPY_SPEED),
     (shuffled(12, 12, 10, 2), 3.6, 5.5),
     (in_operands_order(shuffled(12, 12, 10, 2)), 4, 5.5),
     (shuffled(3, 3, 3, 16), 4, 5.5),

@@ -74,7 +74,7 @@ def launch(problem: Problem, packing: Packing, rounding: Rounding, repair: Repai
     rank = params.capacity(axes, 1)
     items, order = params.judged_tiles(problem)
     tiles = items // slices
-    budget = _budget(k * max(a.parts, b.parts) / slices, items, gpu)
+    budget = _budget(k * a.parts * b.parts / slices, items, gpu)
     is_along_k = packed.a.planes[0].column_stride == packed.b.planes[0].column_stride == 1
     arguments = JudgeParams(
         a_records=packing.records[0],
@@ -124,11 +124,11 @@ def repays_samples(problem: Problem, tiling: Tiling) -> bool:
     return is_large and tiling.recipe.split and all(tiling.k_majors)
 
 
-def _budget(numbers: float, items: int, gpu: Gpu) -> int:
-    """A small part of the time that a repair takes, whose items each sum so many numbers of a line. While a few tiles
+def _budget(terms: float, items: int, gpu: Gpu) -> int:
+    """A small part of the time that a repair takes, whose items each sum so many real terms. While a few tiles
     are judged the GPU is nearly idle, so they get less than tiles that share an SM."""
     sharing = min(items / gpu.sms, 4)
-    return int(16 * (4 + numbers / _ROUND_NUMBERS * (1 + sharing)))
+    return int(16 * (4 + terms / _ROUND_NUMBERS * (1 + sharing)))
 
 
 def _rows(packed: Matrix, is_split: bool) -> PackedRows:
