@@ -48,7 +48,10 @@ class WarpMma(WarpLoop):
         chip, tf32, parts = gpu.chip, MacroType.AMPERE_16_8_8, max(form.parts)
         macro = [_MACROS[generation] for generation in chip.generations if generation in _MACROS][-1]
         if not chip.wgmma_rate:
-            yield from (MmaOptions(macro, tiles_of(macro, *tile)) for tile in _LARGE_HALF.of(form))
+            # A split complex product has no registers for the copies of a deeper stage.
+            is_crowded = form.dtype is torch.float32 and form.precision == "highest" and form.parts == (2, 2)
+            large = _LARGE_HALF.closed if is_crowded else _LARGE_HALF.of(form)
+            yield from (MmaOptions(macro, tiles_of(macro, *tile)) for tile in large)
         if not chip.wgmma_rate or form.dtype is not torch.float32:  # wgmma wins once inputs are worth packing
             yield from (MmaOptions(macro, tiles_of(macro, *tile)) for tile in _HALF[parts].of(form))
         if chip.tf32_rate:
