@@ -65,7 +65,7 @@ class Traffic:
     @staticmethod
     def of(problem: Problem, gpu: Gpu) -> Traffic:
         batch, a, b, out = problem[:4]
-        (batches, m, n, k), inputs = problem.shape, a.bytes(batch) + b.bytes(batch)
+        (batches, m, n, k), inputs = problem.shape, problem.input_bytes
         # Small inputs were probably just written, and are still in L2.
         latency = COMMON.l2_cycles + COMMON.memory_cycles * inputs / (inputs + gpu.l2_bytes / 20)
         in_a, in_b, in_out = Access.of(a, a.is_row_major), Access.of(b, b.is_row_major), Access.of(out, True)

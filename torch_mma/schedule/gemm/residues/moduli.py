@@ -56,6 +56,11 @@ class Scheme(NamedTuple):
         return (_COMPLEX if self.twins == 2 else _REAL)[: self.even_count + self.extra_count]
 
     @property
+    def over_limit(self) -> int:
+        """1 / limit, as a kernel's parameter."""
+        return double_word(1 / self.limit)
+
+    @property
     def words(self) -> int:
         """In an operand's integer, which is also how many doubles a weight takes."""
         return 1 if self.limit < 0.99 * 2**31 else 2

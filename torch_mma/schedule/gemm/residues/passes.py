@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple
 import torch
 
 from ...gpu import Gpu
-from ...launch import Address, Axis, Config, Kernel, Launch, Pointer, ceil_div, declared, double_word, float_pair
+from ...launch import Address, Axis, Config, Kernel, Launch, Pointer, ceil_div, declared, float_pair
 from .. import params
 from ..params import Repair, Track
 from ..problem import Gate, Matrix, Problem
@@ -132,7 +132,7 @@ def survey(x: Matrix, batch: tuple[int, ...], scheme: Scheme) -> Launch:
         is_k_major=x.is_row_major,
         records=records_of(x),
         profiles=profiles_of(x, batch),
-        over_limit=_over(scheme),
+        over_limit=scheme.over_limit,
         part_margin=float_pair(scheme.part_margin, 0),
         work=work,
     )
@@ -187,7 +187,7 @@ def pack(
         records=records_of(x),
         profiles=0 if scheme.even_count else profiles_of(x, batch),
         lesser_plane=lesser_plane,
-        over_limit=_over(scheme),
+        over_limit=scheme.over_limit,
         over_limit_squared=float_pair(scheme.limit**-2, 0),
         target=plane.pointer,
         pitch=plane.row_stride,
@@ -281,10 +281,6 @@ def records_of(x: Matrix) -> Pointer:
 def profiles_of(x: Matrix, batch: tuple[int, ...]) -> Pointer:
     """Of an operand with all its lines."""
     return records_of(x).moved(RECORD_BYTES * math.prod(_own(x, batch)) * x.rows)
-
-
-def _over(scheme: Scheme) -> int:
-    return double_word(1 / scheme.limit)
 
 
 def _strided(x: Matrix) -> params.Strided:

@@ -229,8 +229,7 @@ def _pass_seconds(problem: Problem, planes: int, reads: int, gpu: Gpu) -> float:
     """Of the passes over memory, which read the operands so many times."""
     batches, m, n, k = problem.shape
     lines = sum(x.batches(problem.batch) * x.rows for x in (problem.a, problem.b))
-    inputs = problem.a.bytes(problem.batch) + problem.b.bytes(problem.batch)
-    moved = reads * inputs + planes * (lines * round_up(k, CHUNK) + 2 * batches * m * n)
+    moved = reads * problem.input_bytes + planes * (lines * round_up(k, CHUNK) + 2 * batches * m * n)
     return cost.memory_seconds(_PRICES.traffic_weight * (moved + problem.out.bytes(problem.batch)), gpu)
 
 
@@ -241,7 +240,7 @@ def _tiling(options: MmaOptions, gpu: Gpu) -> Tiling:
 
 
 def _room(problem: Problem) -> int:
-    return search.most_workspace(problem.a.bytes(problem.batch) + problem.b.bytes(problem.batch))
+    return search.most_workspace(problem.input_bytes)
 
 
 def _bytes(problem: Problem, route: Residues) -> tuple[int, int, int]:

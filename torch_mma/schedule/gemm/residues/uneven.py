@@ -4,7 +4,7 @@ import math
 from typing import Annotated, NamedTuple
 
 from ...gpu import Gpu
-from ...launch import VECTOR_BYTES, Config, Kernel, Launch, Pointer, ceil_div, declared, double_word, float_pair
+from ...launch import VECTOR_BYTES, Config, Kernel, Launch, Pointer, ceil_div, declared, float_pair
 from .. import params
 from ..params import Repair, Track
 from ..problem import Gate, Matrix, Problem
@@ -145,7 +145,7 @@ def sample(problem: Problem, tiles: Tiles, scheme: Scheme, fatal_share: float) -
         b_records=passes.records_of(b),
         a_profiles=passes.profiles_of(a, problem.batch),
         b_profiles=passes.profiles_of(b, problem.batch),
-        over_limit=double_word(1 / scheme.limit),
+        over_limit=scheme.over_limit,
         harm_weight=float_pair(scheme.harm_weight, 0),
         failures=tiles.failures,
         too_many=math.ceil(fatal_share * work.items),
@@ -239,8 +239,7 @@ def _lines(x: Matrix, rows: int, depth: int) -> tuple[int, int]:
 
 def _stage_bytes(problem: Problem, tiling: Float64Tiling) -> int:
     operands = zip((problem.a, problem.b), tiling.tile)
-    stage = sum(8 * x.parts * math.prod(_lines(x, rows, tiling.depth)) for x, rows in operands)
-    return stage
+    return sum(8 * x.parts * math.prod(_lines(x, rows, tiling.depth)) for x, rows in operands)
 
 
 def _source(x: Matrix, rows: int, depth: int) -> Config:
