@@ -32,11 +32,12 @@ _ORDERS = [*itertools.product((_ROWS, _COLUMNS), repeat=2), (_BATCH_LAST, _BATCH
 class _Rank(NamedTuple):
     """The kernels that rank lower are likelier to be needed, and are built first."""
 
-    is_rare: bool  # only a repair or a Hermitian product launches it
+    is_rare: bool  # only an unusual repair or a Hermitian product launches it
     place: int  # from 1 on
     slices: int = 0
 
 
+_RANK_OF_SMALL_REPAIRS = _Rank(is_rare=False, place=4)  # every packed product with few tiles launches one
 _RANK_OF_RESIDUES = _Rank(is_rare=False, place=4)
 _RANK_OF_MIRROR = _Rank(is_rare=False, place=4)
 _RANK_OF_CONTRACTIONS = _Rank(is_rare=False, place=5)
@@ -73,16 +74,17 @@ def kernels_of(dtype: torch.dtype, precision: str, gauss: bool, gpu: Gpu) -> lis
 def _kernels_of_menu(sample: Problem, may_be_hermitian: bool, form: Form, gpu: Gpu) -> Iterator[tuple[Kernel, _Rank]]:
     """Yields what each tiling on the menu launches for the sample and its rare variants, with K whole and cut."""
     for place, tiling in _placed_tilings(form, gpu):
-        problems = [sample]
+        ranks = {sample: _Rank(is_rare=False, place=place)}
+        rare = _Rank(is_rare=True, place=place)
         if place == 1 and tiling.recipe.scaled:
-            problems += _to_repair(sample, gpu)
+            ranks[_one_matrix(sample, _SIDE, _SIDE)] = _RANK_OF_SMALL_REPAIRS
+            ranks |= dict.fromkeys(_to_repair(sample, gpu), rare)
         if may_be_hermitian:
-            problems.append(_hermitian(sample))
+            ranks[_hermitian(sample)] = rare
         slice_counts = (1, 2) if tiling.least_slice_steps else (1,)
-        for problem, count in itertools.product(problems, slice_counts):
-            rank = _Rank(is_rare=problem is not sample, place=place, slices=count)
+        for (problem, rank), count in itertools.product(ranks.items(), slice_counts):
             for launch in launches_of(problem, tiling, count, (1, 1), form, gpu, Workspace()):
-                yield launch.kernel, rank
+                yield launch.kernel, rank._replace(slices=count)
 
 
 def _placed_tilings(form: Form, gpu: Gpu) -> Iterator[tuple[int, Tiling]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -53,6 +54,7 @@ def output_of(call: ProductCall) -> Output:
     return Output.dense(call.out_dtype, call.sizes, call.out_order)
 
 
+@functools.lru_cache(maxsize=1)  # the planner asks, and then the model of cuBLAS
 def problem_of(call: ProductCall, output: Output) -> Problem:
     """The result must not be empty."""
     is_planar = len(call.a) == 2

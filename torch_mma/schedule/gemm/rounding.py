@@ -4,6 +4,7 @@ Losses are counted in units of 2^-24 of an element's |A| |B|. A split product su
 cores and then *folds* it: adds it to a float32 accumulator. A *run* is the steps that share one such accumulator.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -32,6 +33,8 @@ _RESULT_GAIN = 0.73
 _TIED_RESULT_GAIN = 0.63
 _SPREAD = 0, 4, 2, 6, 1, 5, 3, 7  # an order of eight places in which the first few are evenly spaced
 
+_remembered = functools.lru_cache(maxsize=1024)  # a model's products share a few values of K
+
 
 class Rounding(NamedTuple):
     recipe: Recipe
@@ -49,6 +52,7 @@ class Rounding(NamedTuple):
         allowed = self._beside_inputs(k) - self.recipe.scaled * _LEAST_RANGE
         return 1 + int(k * self._term_loss / allowed)
 
+    @_remembered
     def run_steps(self, k: int, slices: int) -> int:
         """Returns the steps in a run (algebra.cuh). If one run serves, it is at least all of a slice's steps."""
         steps = self._steps(k, slices)
@@ -65,6 +69,7 @@ class Rounding(NamedTuple):
         runs = ceil_div(steps, max(int(longest) // self._folds_per_step, 1))
         return ceil_div(steps, runs)
 
+    @_remembered
     def range_share(self, k: int, slices: int) -> float:
         """Returns the share of each part's terms that float16's range may lose: whatever the other losses leave."""
         if self.recipe.split:
@@ -75,6 +80,7 @@ class Rounding(NamedTuple):
             left = min(self._beside_inputs(k) - k * self._term_loss / slices, _MOST_RANGE)
         return max(left / self._complex_factor, 1) * UNIT
 
+    @_remembered
     def input_nudges(self, k: int) -> tuple[float, ...]:
         """Returns by how much to enlarge each of eight neighbouring packed numbers, to make up for truncation.
 
