@@ -100,6 +100,19 @@ def test_geforce_cards_take_large_complex64_products_by_residues(name, side):
     assert is_taken(gpus.GPUS[name], C64, side=side) and plan_product(call, gpus.GPUS[name]).options.macro._is_int8
 
 
+@pytest.mark.parametrize(
+    "name, kind, sizes, expected",
+    [
+        ("H100", "complex128", (768, 768, 49152), False),  # its 144 tiles would take two waves on 132 SMs
+        ("H100", "complex128", (1024, 1024, 49152), True),
+        ("H100", "float64", (4096, 4096, 4096), True),
+        ("RTX 4090", "float64", (512, 512, 49152), True),  # as few tiles, but far more to gain
+    ],
+)
+def test_64_bit_products_are_left_if_uneven_data_would_lose_more_than_even_data_gains(name, kind, sizes, expected):
+    assert estimates_favour_us(Product(kind, *sizes).call(), gpus.GPUS[name]) == expected
+
+
 def test_the_manuals_table_is_what_the_estimates_give():
     assert gpus.table() in gpus.PAGE.read_text(encoding="utf-8"), "run `python -m bench.gpus --write`"
 

@@ -7,12 +7,14 @@ import torch
 from ..gpu import Gpu
 from ..launch import Axis, View, merge_axes
 from . import cublas
+from .cost import Traffic
 from .problem import Problem, ProductCall
 from .recipe import Form
 
 _WIDE = {torch.float64, torch.complex128}
 _DOUBT = 1.15  # by so much our estimate must beat torch's, since either may err
 _UNMEASURED_DOUBT = 1.3  # on a chip that the prices were not fitted on
+_NEAR_TIE = 1.03  # which goes to torch
 _LEAST_TF32_SIDE = 16  # thinner products only move memory, so TF32 gives torch nothing
 # A 64-bit product with K and one other side so short only moves memory, and torch pads both to its tiles.
 THIN_SIDE = 8
@@ -58,9 +60,20 @@ def beats_floats(problem: Problem, form: Form, gpu: Gpu) -> str | None:
 
 def seconds_to_beat(problem: Problem, gpu: Gpu) -> float:
     """For residues to be chosen over torch."""
+    return math.prod(problem.shape) * cublas.term_seconds(_torch_dtype(problem), False, gpu) / _DOUBT
+
+
+def repays_risk(problem: Problem, even_seconds: float, worst_seconds: float, gpu: Gpu) -> bool:
+    """Whether a route gains on even data by a larger factor than it loses by on the worst."""
+    torch_seconds = cublas.kernel_seconds(Traffic.of(problem, gpu), _torch_dtype(problem), False, gpu)
+    gain = torch_seconds / even_seconds
+    loss = worst_seconds / torch_seconds
+    return gain > _NEAR_TIE * loss
+
+
+def _torch_dtype(problem: Problem) -> torch.dtype:
     is_complex = max(problem.a.parts, problem.b.parts) > 1
-    dtype = problem.a.dtype.to_complex() if is_complex else problem.a.dtype
-    return math.prod(problem.shape) * cublas.term_seconds(dtype, False, gpu) / _DOUBT
+    return problem.a.dtype.to_complex() if is_complex else problem.a.dtype
 
 
 def _lacks_half_rate(gpu: Gpu) -> bool:

@@ -77,12 +77,12 @@ class _Planner:
         gpu = self.gpu
         why_torch = hand_off.beats_floats(problem, self.form, gpu)
         if why_torch:
-            return self._by_residues_within(hand_off.seconds_to_beat(problem, gpu)) or Plan(why_torch)
+            return self._by_residues_or_torch(why_torch)
 
         best = self._best_schedule(problem)
-        by_residues = self._by_residues_within(best.seconds)
-        if by_residues:
-            return by_residues
+        offer = pipeline.offer(problem, self.form, gpu, best.seconds)
+        if offer:
+            return self._by_offer(offer)
         why_torch = hand_off.faster_in_tf32(self.call, problem, self._whole_seconds(best), gpu)
         if why_torch:
             return Plan(why_torch)
@@ -106,11 +106,18 @@ class _Planner:
         launches = sequence.in_panels(self.problem, chosen, self.form, self.gpu, workspace, self.call.is_in_place)
         return self._plan(reason, chosen.options, chosen.tiling.recipe, launches, workspace.bytes, estimate)
 
-    def _by_residues_within(self, seconds: float) -> Plan | None:
-        """Returns the plan by residues, if they serve the product in less than so many seconds."""
-        offer = pipeline.offer(self.problem, self.form, self.gpu, seconds)
+    def _by_residues_or_torch(self, why_torch: str) -> Plan:
+        problem = self.problem
+        gpu = self.gpu
+        offer = pipeline.offer(problem, self.form, gpu, hand_off.seconds_to_beat(problem, gpu))
         if offer is None:
-            return None
+            return Plan(why_torch)
+        is_64_bit = self.form.dtype is torch.float64
+        if is_64_bit and not hand_off.repays_risk(problem, offer.seconds, pipeline.worst_seconds(problem, gpu), gpu):
+            return Plan("at this size, residues would gain too little on even data for what they lose on uneven data")
+        return self._by_offer(offer)
+
+    def _by_offer(self, offer: Offer) -> Plan:
         return self._by_residues(reason_of_choice(offer.seconds), offer.residues, estimate=offer)
 
     def _by_residues(self, reason: str, route: Residues, estimate: Offer | None = None) -> Plan:

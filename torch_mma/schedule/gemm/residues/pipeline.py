@@ -14,12 +14,12 @@ from ...gpu import Gpu
 from ...kernel_options import MmaInputLayout, in_byte_pairs
 from ...launch import Kernel, Launch, Pointer, Workspace, ceil_div, round_up
 from ...options import MmaOptions
-from .. import cost, mirror, search
+from .. import cost, mirror, search, triangle
 from ..family import Tiling
 from ..kernels import family_of
 from ..matrix import Problem
 from ..recipe import Form
-from . import layout, moduli
+from . import layout, moduli, uneven
 from .moduli import MOST_DEPTH, Scheme
 from .passes import CHUNK
 from .stages import Fallback, Residues, Stages
@@ -141,12 +141,30 @@ def launches_of(
     return launches, workspace_bytes
 
 
+def worst_seconds(problem: Problem, gpu: Gpu) -> float:
+    """Estimates a 64-bit product whose data is so uneven that, after the checks, the float64 kernel computes it all.
+
+    That kernel never cuts K, so a result with few tiles leaves SMs idle.
+    """
+    batches, m, n, k = problem.shape
+    height, width = uneven.tiling_for(problem, gpu).tile
+    tiles = triangle.tiles(m, height, width) if problem.symmetry else ceil_div(m, height) * ceil_div(n, width)
+    waves = ceil_div(batches * tiles, gpu.sms)
+    checks = _pass_seconds(problem, planes=1, reads=2, gpu=gpu)
+    return checks + waves * gpu.sms * height * width * k * _float64_term_seconds(problem, gpu)
+
+
+def _float64_term_seconds(problem: Problem, gpu: Gpu) -> float:
+    rate = _PRICES.float64_share * gpu.chip.float64_rate * gpu.sms * gpu.clock_hz
+    return problem.a.parts * problem.b.parts / rate
+
+
 def _share_of_float64(problem: Problem, scheme: Scheme, gpu: Gpu) -> float:
     """Returns the time that residues take on uneven data, over that of the float64 kernel on all of K."""
-    at_unit_rate = math.prod(problem.shape) / (gpu.sms * gpu.clock_hz)
-    products = scheme.planes * at_unit_rate / (_PRICES.int8_share * gpu.chip.int8_rate)
+    terms = math.prod(problem.shape)
+    products = scheme.planes * terms / (_PRICES.int8_share * gpu.chip.int8_rate * gpu.sms * gpu.clock_hz)
     passes = _pass_seconds(problem, scheme.planes, reads=1, gpu=gpu)
-    float64 = problem.a.parts * problem.b.parts * at_unit_rate / (_PRICES.float64_share * gpu.chip.float64_rate)
+    float64 = terms * _float64_term_seconds(problem, gpu)
     return min((products + passes) / float64, _MOST_SHARE_OF_FLOAT64)
 
 
