@@ -11,8 +11,6 @@
 
 namespace torch_mma::attention {
 
-constexpr int kConsumerRows = 64;
-
 // Which of the thread's two rows number `i` is in.
 TORCH_MMA_DEVICE constexpr int half_of(int i) { return i / 2 % 2; }
 TORCH_MMA_DEVICE int own_row(int half) {

@@ -7,12 +7,14 @@
 //   BFloat16  three planes, which need no unit since they have float32's range. A product takes six wgmma.
 #pragma once
 
+#include <fields.cuh>
 #include <ptx/grid.cuh>
 #include <ptx/number.cuh>
 
 namespace torch_mma::attention {
 
-constexpr int kOctetTokens = 8, kChunkChannels = 8;
+TORCH_MMA_ENUM(AttentionLayout);  // kOctetTokens and kConsumerRows
+constexpr int kChunkChannels = 8;
 constexpr float kPeak = 0x1p14f;
 
 template <class Config>

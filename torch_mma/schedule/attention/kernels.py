@@ -7,7 +7,7 @@ import functools
 from typing import NamedTuple
 
 from ..gpu import TYPICAL_GPUS
-from ..launch import Config, Kernel
+from ..launch import Config, Kernel, declared
 
 OCTET_TOKENS = 8
 CONSUMER_ROWS = 64
@@ -21,6 +21,12 @@ _BARRIER_BYTES = 128  # of a ring, after its stages
 _SHARED_LIMIT = TYPICAL_GPUS["sm_90"].shared_bytes
 # The best first: those of the kept tokens, where a second lets the next job load early, and those of each stream.
 _STAGES = (2, 4), (2, 3), (2, 2), (1, 3), (1, 2)
+
+
+@declared
+class AttentionLayout(enum.IntEnum):
+    OCTET_TOKENS = OCTET_TOKENS
+    CONSUMER_ROWS = CONSUMER_ROWS
 
 
 class Role(enum.Enum):
