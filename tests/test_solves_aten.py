@@ -87,6 +87,16 @@ def test_torchs_own_samples_and_error_inputs(target, samples, name):
             assert assert_as_aten(with_out)[1].operations[OPERATIONS[name]].taken == 1
 
 
+@pytest.mark.parametrize("dtype", [F64, C128])
+@pytest.mark.parametrize("left", [True, False])
+def test_a_solve_from_either_side_has_atens_lazy_bit(target, dtype, left):
+    a, b = well_conditioned(4, dtype, target.device), gaussian(4, 4, dtype=dtype, device=target.device)
+    lu, pivots = torch.linalg.lu_factor(a)
+    assert_as_aten(lambda: torch.linalg.solve(a, b, left=left))
+    assert_as_aten(lambda: torch.linalg.lu_solve(lu, pivots, b, left=left))
+    assert_as_aten(lambda: torch.linalg.lu_solve(lu, pivots, b, left=left, out=torch.empty_like(b).mT))
+
+
 BAD_CALLS = {
     "not square": lambda a, b: torch.linalg.cholesky(b),
     "a vector": lambda a, b: torch.linalg.cholesky(a[0, 0]),

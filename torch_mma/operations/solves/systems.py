@@ -13,7 +13,7 @@ from ..._torch.memory import is_same_view, may_overlap
 from ...schedule.gpu import Gpu
 from ...schedule.launch import View
 from ...schedule.solves import calls
-from ..record import Estimate, Left, Operation, StandIn
+from ..record import Estimate, Left, Operation, Outcome, StandIn
 from . import planned
 
 
@@ -76,6 +76,14 @@ def _is_conjugated(lu: Tensor, left: bool) -> bool:
     return lu.is_complex() and not left
 
 
+def _estimate_lu_solve_out(gpu: Gpu, *arguments: Any) -> Estimate:
+    lu, _pivots, _b, left, _adjoint, _out = arguments
+    estimate = _LU_SOLVE_OUT.estimate(gpu, *arguments)
+    if _is_conjugated(lu, left):  # aten sets the lazy bit of `out` itself
+        raise Left(Outcome.UNUSUAL, estimate.torch_seconds)
+    return estimate
+
+
 def _with_out_or_in_place(functional: StandIn, position: int) -> StandIn:
     """Its `out` may also be the right sides at that position, as it is in `inv`."""
     general = planned.with_copy_out(functional, 1)
@@ -97,6 +105,7 @@ def _with_out_or_in_place(functional: StandIn, position: int) -> StandIn:
 _TRIANGULAR = StandIn(_estimate_triangular, _run_triangular)
 _CHOLESKY_INVERSE = StandIn(_estimate_cholesky_inverse, _run_cholesky_inverse)
 _LU_SOLVE = StandIn(_estimate_lu_solve, _run_lu_solve)
+_LU_SOLVE_OUT = _with_out_or_in_place(_LU_SOLVE, 2)
 OPERATION = Operation(
     name="solve_triangular",
     overloads={
@@ -106,7 +115,7 @@ OPERATION = Operation(
         "cholesky_inverse": _CHOLESKY_INVERSE,
         "cholesky_inverse.out": planned.with_copy_out(_CHOLESKY_INVERSE, 1),
         "linalg_lu_solve": _LU_SOLVE,
-        "linalg_lu_solve.out": _with_out_or_in_place(_LU_SOLVE, 2),
+        "linalg_lu_solve.out": _LU_SOLVE_OUT._replace(estimate=_estimate_lu_solve_out),
     },
     floor=planned.floor,
     catalogue=calls.solve_kernels,
