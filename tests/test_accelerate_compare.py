@@ -109,6 +109,14 @@ def test_a_difference_passes_over_what_both_sides_lose(ours, torchs, difference)
     assert comparison._difference(torch.tensor(ours, dtype=F32), torch.tensor(torchs, dtype=F32)) == difference
 
 
+def test_a_cholesky_that_fails_on_both_sides_makes_no_difference(target):
+    a = torch.eye(6, device=target.device).repeat(2, 1, 1) + 0.5
+    a[1, 2, 2] = -1
+    with accelerate(always=True, compare=True) as report:
+        assert torch.linalg.cholesky_ex(a).info.tolist() == [0, 3]
+    assert report.operations["cholesky"].taken == 1 and report.largest_difference < 1e-6
+
+
 def test_a_problem_is_its_metadata_and_the_times_add_up_over_its_calls(measured, monkeypatch):
     monkeypatch.setattr(comparison, "_elapsed", lambda *_: 1e-4 if comparison.scope.current().name == "TRIAL" else 3e-4)
     a = torch.ones(4, 4)

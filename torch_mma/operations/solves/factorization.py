@@ -21,7 +21,12 @@ def _run(a: Tensor, upper: bool, check_errors: bool) -> tuple[Tensor, Tensor]:
     return factor, info
 
 
-_WITH_INFO = StandIn(_estimate, _run)
+def _without_failures(factor: Tensor, info: Tensor) -> list[Tensor]:
+    """Past the pivot at which it failed, a factor holds no defined values."""
+    return [factor.masked_fill(info[..., None, None] != 0, 0)]
+
+
+_WITH_INFO = StandIn(_estimate, _run, comparable=_without_failures)
 _CHECKED = StandIn(lambda gpu, a, upper: _estimate(gpu, a, upper, True), lambda a, upper: _run(a, upper, True)[0])
 OPERATION = Operation(
     name="cholesky",
