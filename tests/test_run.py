@@ -115,6 +115,17 @@ def test_a_missing_program_is_named(python, program, status):
     assert result.returncode == status and re.fullmatch(f"torch_mma: .*'{program[-1]}'.*\n", result.stderr)
 
 
+def test_a_failed_import_in_the_programs_package_keeps_its_traceback(python):
+    result = python(*OURS, "-m", "tools.script", files={"tools/__init__.py": "import absent", "tools/script.py": ""})
+    assert result.returncode == 1 and '__init__.py", line 1' in result.stderr and "named 'absent'" in result.stderr
+
+
+def test_a_programs_own_statistics_module_is_not_run_unasked(python):
+    files = {"statistics.py": "print('unasked')", "script.py": "import torch; torch.ones(2, 2) @ torch.ones(2, 2)"}
+    result = python(*OURS, "--always", "--compare", "script.py", files=files)
+    assert (result.returncode, result.stdout) == (0, "") and "1 product" in result.stderr
+
+
 def test_the_options_hold_until_the_last_thread_and_handler(python):
     script = """
         import atexit, threading, torch

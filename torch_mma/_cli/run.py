@@ -105,6 +105,8 @@ def _load_module(name: str) -> tuple[ModuleType, CodeType]:
     try:
         spec = importlib.util.find_spec(name)
     except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):  # an import in one of its packages failed
+            raise
         sys.exit(f"torch_mma: cannot run {name!r}: {error}")
     if spec and spec.submodule_search_locations is not None:
         return _load_module(f"{name}.__main__")

@@ -1,6 +1,5 @@
 """Times work on a GPU, for `autotune`, the command line and the benchmarks."""
 
-import statistics
 import time
 from collections.abc import Callable, Mapping
 from typing import TypeVar
@@ -59,4 +58,5 @@ def take_turns(bursts: Mapping[_Name, Callable[[], float]], turns: int) -> dict[
             seconds = burst()
             samples[name].append(seconds)
             time.sleep(min(_REST_FACTOR * seconds, _LONGEST_REST_SECONDS))
-    return {name: statistics.median(times) for name, times in samples.items()}
+    # Not by `statistics`: torch does not import that, so a program may have a module of its own by that name.
+    return {name: sorted(times)[turns // 2] for name, times in samples.items()}
