@@ -302,3 +302,14 @@ def test_a_gpu_that_is_not_the_current_one():
         a = randn(1024, 1024, device=device)
         assert_near(torch_mma.matmul(a, a), exact(a) @ exact(a))
         assert torch.cuda.current_device() == 0
+
+
+def test_explain_inside_a_compiled_function():
+    a, reasons = torch.ones(64, 64), []
+
+    def step(x):
+        reasons.append(torch_mma.explain(x, x + 1, arch="sm_90").reason)
+        return x + 1
+
+    torch.compile(step, backend="eager", dynamic=True)(a)
+    assert reasons == [torch_mma.explain(a, a + 1, arch="sm_90").reason]

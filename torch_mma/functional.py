@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from . import ops  # noqa: F401  (defines torch.ops.torch_mma)
+from ._compat import untraced
 from ._torch import explanation
 from ._torch.arguments import Planar, Summed, from_sublists, int64, planes, scalar, tensordot_equation, wrapped_dims
 from ._torch.destination import resize
@@ -167,6 +168,7 @@ def scaled_dot_product_attention(
     return attend(*tensors, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
 
+@untraced
 def explain(a: Planar | str, b: Planar, *more: Tensor, arch: str | None = None, **controls: Any) -> Plan:
     """The Plan of `matmul(a, b)`, of `planar_matmul` if an operand is a pair, or of `einsum` if `a` is an equation.
 
