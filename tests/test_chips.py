@@ -103,10 +103,10 @@ def test_geforce_cards_take_large_complex64_products_by_residues(name, side):
 @pytest.mark.parametrize(
     "name, kind, sizes, expected",
     [
-        ("H100", "complex128", (768, 768, 49152), False),  # its 144 tiles would take two waves on 132 SMs
-        ("H100", "complex128", (1024, 1024, 49152), True),
+        ("H100", "float64", (2048, 2048, 49152), False),  # it would gain a quarter, or lose as much
         ("H100", "float64", (4096, 4096, 4096), True),
-        ("RTX 4090", "float64", (512, 512, 49152), True),  # as few tiles, but far more to gain
+        ("RTX 4090", "float64", (256, 256, 49152), False),  # its 16 tiles would leave most SMs idle
+        ("RTX 4090", "float64", (512, 512, 49152), True),
     ],
 )
 def test_64_bit_products_are_left_if_uneven_data_would_lose_more_than_even_data_gains(name, kind, sizes, expected):

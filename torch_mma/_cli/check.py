@@ -29,7 +29,6 @@ from . import check_attention, check_factorizations, check_solves, timing, warm
 
 SHAPE = 1, 2040, 2056, 2024  # no tile divides it
 SMALL_SHAPE = 1, 1016, 1032, 1000  # for 64-bit numbers, where they are slow
-_FAST_FLOAT64_RATE = 32
 # Of the relative error in the Frobenius norm: two or more times what Gaussian data has, and far below a wrong result's.
 _LIMITS = {
     torch.float64: 2e-14,
@@ -59,7 +58,7 @@ class Case(NamedTuple):
         return _LIMITS.get(self.real_dtype, _LIMITS[self.precision]) * (_GAUSS_FACTOR if self.gauss else 1)
 
     def shape(self, gpu: Gpu) -> warm.Shape:
-        is_slow = self.real_dtype is torch.float64 and gpu.chip.float64_rate < _FAST_FLOAT64_RATE
+        is_slow = self.real_dtype is torch.float64 and gpu.chip.has_slow_float64
         return SMALL_SHAPE if is_slow else SHAPE
 
     def call(self, gpu: Gpu) -> ProductCall:

@@ -58,6 +58,11 @@ class Chip(NamedTuple):
     small_repairs: tuple[str, str] | None = None  # and others, for a product whose tiles would leave half the SMs idle
     residues: str = "AMPERE_16_16_32 cta=128x128x64 warp=64x64x64"  # the schedule of their products
 
+    @property
+    def has_slow_float64(self) -> bool:
+        """As GeForce and workstation cards do, with a small fraction of their float32 rate."""
+        return self.float64_rate < 32
+
 
 _AMPERE = ("volta", "turing", "ampere")
 _CORES = ("NO_MMA cta=4x4x1 warp=4x4x1",) * 2

@@ -24,7 +24,6 @@ _SMALL_JACOBI_SIDE = 32  # up to which torch's SVD takes a whole batch in one ke
 _SMALL_HOUSEHOLDER_ROWS = 256  # and its QR, if it need not form Q
 _R_SHARE = 0.7  # of torch's time with Q. Ours needs Q anyway
 _VALUES_SHARE = 0.85  # of our time with vectors. Torch's is the same without them
-_FAST_FLOAT64_RATE = 32
 _TALL_PRODUCTS, _EIGH_PRODUCTS = 3, 5  # of an SVD of 32-bit data: two Gram matrices and A V, and square ones
 _SPLIT_PRODUCTS = 4  # tensor cores take three float16 products for one of float32, below their peak
 
@@ -107,7 +106,7 @@ def torch_qr_seconds(x: Matrices, forms_q: bool, gpu: Gpu) -> float:
 
 def svd_seconds(x: Matrices, has_vectors: bool, gpu: Gpu) -> float:
     total = seconds("svd", x, gpu)
-    if x.dtype.to_real() is torch.float32 and gpu.chip.float64_rate < _FAST_FLOAT64_RATE:
+    if x.dtype.to_real() is torch.float32 and gpu.chip.has_slow_float64:
         # Torch stays in 32 bits. Our arithmetic hides behind latency on the fitted GPU, so the prices miss it.
         total += terms_of("svd", x, gpu).tall_product * (_TALL_PRODUCTS + _EIGH_PRODUCTS * x.columns / x.rows)
     return _CAUTION * total * (1 if has_vectors else _VALUES_SHARE)
