@@ -52,7 +52,7 @@ def beats_floats(problem: Problem, form: Form, gpu: Gpu) -> str | None:
         side = THIN_SIDE * (2 if max(m, n) >= _LONG_SIDE else 1)
         is_thin = 0 < k <= side and min(m, n) <= side and batches * m * n >= _LEAST_THIN_RESULTS
         why = "residues would be no faster" if gpu.chip.int8_rate else "residues need sm_80"
-        return None if is_thin else f"in 64 bits, CUDA cores serve only thin products with many results, and {why}"
+        return None if is_thin else f"in float64 and complex128, CUDA cores serve only long, thin products, and {why}"
     if form.dtype is torch.float32 and form.precision == "highest" and _lacks_half_rate(gpu):
         return f"on this sm_{gpu.arch}, the three tensor-core products of 'highest' are no faster than one in float32"
     return None
